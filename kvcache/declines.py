@@ -41,6 +41,9 @@ def judge(settings: Settings, route: str, trouble: Callable[[], tuple[str, str] 
     if settings.tactic == CPU_TAIL and (unread := support.unread("cpu", settings.k, settings.v)):
         reason = f"the CPU has no kernel for {' or '.join(unread)}"
         raise RefusedError(Decline(f"the tactic {CPU_TAIL}", reason, "Choose another tactic or format"))
+    if settings.tactic == CPU_TAIL and settings.batch_invariant:
+        reason = "its bits depend on which pages have spilled, and `batch_invariant` is set"
+        raise RefusedError(Decline(f"the tactic {CPU_TAIL}", reason, "Choose another tactic"))
     if unread := support.unread(route, settings.k, settings.v):
         verdict = _without_kernel(settings, route, " or ".join(unread))
     elif found := trouble():

@@ -35,7 +35,7 @@ def _spec(settings: Settings, sliding_window: object, **given: object) -> LayerS
     if sliding_window is not None:  # the model's own rule, which has no sinks
         window, sinks = min(whole("sliding_window", sliding_window, least=1), ENDLESS), 0
     layout = PageLayout.of(formats.get(settings.k), formats.get(settings.v), k_dim, v_dim)
-    return LayerSpec(q_heads, kv_heads, layout, settings.tail, sinks, settings.rollback, window)
+    return LayerSpec(q_heads, kv_heads, layout, settings.tail, sinks, settings.rollback, window, settings.batch_invariant)
 
 
 class Geometry(NamedTuple):

@@ -80,12 +80,15 @@ class Layer:
         with torch.no_grad(), torch.autocast(self.store.device.type, enabled=False):
             yield
 
+    def _prefills(self, tokens: int) -> bool:
+        return tokens > DECODE_TOKENS and not self.spec.invariant
+
     def _first_prompt(
         self, q: Tensor, k: Tensor, v: Tensor, real: np.ndarray | None, scoring: Scoring
     ) -> dense.Partial | None:
         """With nothing stored, attention is one fused call whose output is the result: no tiles, no merge."""
         tokens = q.shape[2]
-        if self.store.seen or real is not None or not DECODE_TOKENS < tokens <= self.spec.window:
+        if self.store.seen or real is not None or not self._prefills(tokens) or tokens > self.spec.window:
             return None
         kernel = dense.fused_kernel(q, k, v, True, scoring)
         if kernel is None or scoring.sink_logits is not None:
@@ -106,7 +109,7 @@ class Layer:
         for rows, run in self._runs(real, q.shape[2]):
             for tokens in self._steps(rows, run):
                 index = rows, _ALL, tokens
-                step = self.decode if self.decode and run.stop - run.start <= DECODE_TOKENS else self._tiled
+                step = self.decode if self.decode and not self._prefills(run.stop - run.start) else self._tiled
                 step(rows.start, q[index], k[index], v[index], out[index], None if lse is None else lse[index], scoring)
                 if step is self.decode:
                     self.store.advance(rows, tokens.stop - tokens.start)
@@ -128,17 +131,19 @@ class Layer:
 
     def _steps(self, rows: slice, run: slice) -> Iterator[slice]:
         """Cuts a run into steps, and seals for each. A prefill is one step, and reads what its first query does."""
-        if run.stop - run.start > DECODE_TOKENS:
-            self.store.prepare(rows, 1)
+        store, spec, at = self.store, self.spec, run.start
+        if self._prefills(run.stop - at):
+            store.prepare(rows, 1)
             yield run
             return
-        at = run.start
         while at < run.stop:
-            tokens = run.stop - at
+            tokens = min(run.stop - at, DECODE_TOKENS)
             if not self.decode:  # tiles serve queries that have the same body
-                spec = self.spec
-                tokens = min(tokens, *(spec.reach(spec.body_pages(n)) - n for n in self.store.counts[rows]))
-            tokens = self.store.prepare(rows, tokens)
+                room = (spec.reach(spec.body_pages(count)) - count for count in store.counts[rows])
+                tokens = 1 if spec.invariant else min(tokens, *room)
+            if run.stop - run.start > DECODE_TOKENS:  # the mark has copies of what leaves the window
+                store.expire()
+            tokens = store.prepare(rows, tokens)
             yield slice(at, at + tokens)
             at += tokens
 

@@ -25,6 +25,7 @@ class Settings:
     max_tokens: int | None = None
     vram_cells: int | None = None
     tactic: str = "auto"
+    batch_invariant: bool = False
     allow_generic: bool = False
     audit: Any = None  # a path, or a structlog logger
 
@@ -60,9 +61,9 @@ def _canonical(name: str, value: Any) -> Any:
             if value not in ("auto", *TACTICS):
                 raise unknown("tactic", value, ("auto", *TACTICS))
             return value
-        case "allow_generic":
+        case "allow_generic" | "batch_invariant":
             if not isinstance(value, bool):
-                raise SettingsError(f"allow_generic must be True or False, not {value!r}.")
+                raise SettingsError(f"{name} must be True or False, not {value!r}.")
             return value
         case "audit":
             if not isinstance(value, str | os.PathLike) and not hasattr(value, "bind"):

@@ -24,6 +24,7 @@ class LayerSpec:
     sinks: int
     rollback: int
     window: int = ENDLESS
+    invariant: bool = False  # whether a query's bits may depend on nothing but its own sequence
 
     @cached_property
     def group(self) -> int:
@@ -47,7 +48,7 @@ class LayerSpec:
         """All that a probe's result depends on, the machine aside."""
         k, v = self.layout.k, self.layout.v
         heads = f"{self.q_heads}/{self.kv_heads} heads of {k.dim}/{v.dim}"
-        exact = f"tail {self.tail}+{self.sinks}"
+        exact = f"tail {self.tail}+{self.sinks}" + ", invariant" * self.invariant
         return f"{k.format.name}/{v.format.name}, {heads}, {dtype_name(dtype)}, batch {batch}, {exact}"
 
     def body_pages(self, position: int) -> int:

@@ -62,6 +62,7 @@ _SETTINGS = (
     _setting("max_tokens", "N", "Reserve memory for this length at the start."),
     _setting("vram_cells", "N", "Sealed tokens that each layer keeps on the device.", "--kv-vram-cells"),
     _setting("tactic", "NAME", f"Force one of {', '.join(TACTICS)}."),
+    _setting("batch_invariant", "", "Make a query's bits depend on its own sequence alone."),
     _setting("allow_generic", "", "Accept a slow route that would be declined."),
     _setting("audit", "FILE", "Append an audit log, as JSON Lines."),
 )

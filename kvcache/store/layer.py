@@ -202,8 +202,9 @@ class LayerStore:
         self.body.reserve(max(len(fresh), wanted), span)
         if fresh:
             self.body.add(fresh)
-            for at in range(0, len(fresh), self.tile // PAGE):
-                batch = fresh[at : at + self.tile // PAGE]
+            together = 1 if spec.invariant else self.tile // PAGE  # torch orders its sums by the shape of the batch
+            for at in range(0, len(fresh), together):
+                batch = fresh[at : at + together]
                 self.body.write(batch, self._encode(batch, rows.start, new))
         self._sealed[rows] = stops
 
