@@ -1,7 +1,9 @@
 """Tiny random models, and SmolLM2, for the tests of `attach` and the command line."""
 
+import copy
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT = {"k": "f32", "v": "f32"}
@@ -12,25 +14,53 @@ LIGHTHOUSE = (
     + "What is the lighthouse keeper called?"
 )
 
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 32}
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_FIELDS = {
+    "qwen2_moe": _SHARED_EXPERT,
+    "qwen3_5_moe_text": _HYBRID | _SHARED_EXPERT,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_moe": _EXPERTS,
+    "qwen3_next": _HYBRID | _SHARED_EXPERT,
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+# Multimodal models: the family of the language model inside, and the rest of the config.
+WRAPPERS = {
+    "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_VISION}),
+}
+
 
 def tiny(family="llama", **overrides):
     """Its weights are large enough for attention to be sharp, so that a wrong key shows in the logits."""
-    fields = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "max_position_embeddings": 2048,
-        "initializer_range": 0.15,
-        "pad_token_id": 0,
-        "bos_token_id": None,
-        "eos_token_id": None,
-    }
-    config = AutoConfig.for_model(family, **fields | overrides)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    text, outer = WRAPPERS.get(family, (family, None))
+    config = AutoConfig.for_model(text, **copy.deepcopy(_COMMON | _FIELDS.get(text, {}) | overrides))
+    if outer is None:
+        return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    config = AutoConfig.for_model(family, text_config=config.to_dict(), **copy.deepcopy(outer))
+    return AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()
 
 
 def tokens(length, batch=1):

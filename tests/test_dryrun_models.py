@@ -26,7 +26,6 @@ LLAMA = {
     "torch_dtype": "bfloat16",
 }
 TEXT = json.dumps(LLAMA, indent=2)
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 @pytest.fixture
@@ -54,7 +53,7 @@ def test_an_8b_model(plan):
 @pytest.mark.parametrize("family", models.FAMILIES)
 @pytest.mark.parametrize("tied", [False, True])
 def test_it_sees_what_attach_sees(plan, family, tied):
-    model = tiny(family, tie_word_embeddings=tied, **EXPERTS if family.endswith("moe") else {})
+    model = tiny(family, tie_word_embeddings=tied)
     found = plan(model.config, dtype=model.dtype).model
     seen = found.geometry._asdict() | {"weight_bytes": found.weight_bytes, "dtype": found.dtype, "device": model.device}
     assert seen == models.geometry_of(model)
@@ -111,7 +110,7 @@ def test_quantized_weights_are_estimated_and_said_to_be(plan, quantization, bits
     assert "--weights" in report.notes[0]
 
 
-@pytest.mark.parametrize("family", ["gemma2", "phi3", "gpt2"])
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
 def test_a_family_that_attach_refuses_is_sized_and_said_to_be_refused(plan, family):
     model = tiny(family, **{"gemma2": {"sliding_window": 64}, "gpt2": {"num_key_value_heads": None}}.get(family, {}))
     with torch.no_grad():
@@ -128,7 +127,6 @@ def test_a_family_that_attach_refuses_is_sized_and_said_to_be_refused(plan, fami
         ("deepseek_v3", "MLA"),
         ("jamba", "recurrent"),
         ("falcon_h1", "recurrent"),
-        ("qwen3_next", "linear-attention"),
         ("gemma3n_text", "share keys"),
         ("gemma4_text", "not all alike"),
         ("llama4_text", "chunked_attention"),

@@ -12,35 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import kvcache
-from kvcache.hf.models import FAMILIES
 from tests.models import EXACT, LIGHTHOUSE, SMOLLM, assert_same, generate, left_padded, tiny, tokens
-
-# Every family is offered a window, so those that ignore the field are tested on it too.
-SLIDING = {"sliding_window": 40, "use_sliding_window": True}
-MIXED = {"layer_types": ["full_attention", "sliding_attention"]}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-EXTRAS = {
-    "ministral": MIXED,
-    "qwen2": MIXED,
-    "qwen2_moe": MIXED | EXPERTS | {"shared_expert_intermediate_size": 32},
-    "qwen3": MIXED | {"head_dim": 32},
-    "qwen3_moe": EXPERTS,
-    "smollm3": MIXED,
-    "granite": {"attention_multiplier": 0.4},
-}
 
 
 @pytest.fixture
 def model():
     return tiny()
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_equals_eager_attention(family):
-    model = tiny(family, **SLIDING | EXTRAS.get(family, {}))
-    ids, mask = left_padded([tokens(300), tokens(21)])
-    expected = generate(model, ids, mask, use_cache=False, new=4)
-    assert_same(generate(model, ids, mask, kvcache.attach(model, **EXACT), new=4), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Which models can be attached, and their geometry."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,10 +34,16 @@ FAMILIES: dict[str, Callable[[Any], Windows]] = {
     "mistral": _all_layers_alike,
     "mixtral": _all_layers_alike,
     "olmo2": _no_layer_slides,
+    "phi3": _all_layers_alike,
     "qwen2": _by_layer_type,
     "qwen2_moe": _by_layer_type,
     "qwen3": _by_layer_type,
+    "qwen3_5": _no_layer_slides,
+    "qwen3_5_moe": _no_layer_slides,
+    "qwen3_5_moe_text": _no_layer_slides,
+    "qwen3_5_text": _no_layer_slides,
     "qwen3_moe": _all_layers_alike,
+    "qwen3_next": _no_layer_slides,
     "smollm3": _by_layer_type,
     "starcoder2": _all_layers_alike,
 }
@@ -50,12 +57,37 @@ def check_family(config: Any) -> None:
         )
 
 
+def text_config(model: Any) -> Any:
+    """The language model's config, which a multimodal model nests in its own."""
+    return model.config.get_text_config(decoder=True)
+
+
+def decoder(model: Any) -> Any:
+    """The stack of the language model's layers."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+def layers(model: Any) -> list[Any]:
+    return list(decoder(model).layers[: text_config(model).num_hidden_layers])
+
+
 def attention_modules(model: Any) -> list[Any]:
-    return [layer.self_attn for layer in model.base_model.layers[: model.config.num_hidden_layers]]
+    return [layer.self_attn for layer in layers(model) if hasattr(layer, "self_attn")]
+
+
+def cache_layers(model: Any) -> list[int | None]:
+    """Each layer's index in the `KVCache`. None for one that stores no keys: it is recurrent, or reads another's."""
+    indices = itertools.count()
+    return [next(indices) if _stores_keys(layer) else None for layer in layers(model)]
+
+
+def _stores_keys(layer: Any) -> bool:
+    return hasattr(layer, "self_attn") and not getattr(layer.self_attn, "is_kv_shared_layer", False)
 
 
 def trained_length(config: Any) -> Any:
     """In tokens. Every family in `FAMILIES` has one; for another it may be None."""
+    config = config.get_text_config(decoder=True)
     length, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
     if length and rope.get("rope_type") == "yarn":  # its users add the scaling, and leave the length as it was
         return max(length, int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or length)))
@@ -71,20 +103,21 @@ def geometry_of(model: Any) -> dict[str, Any]:
     check_family(model.config)
     check_attention(model)
     _check_placement(model)
-    base: Any = model.base_model
-    placement = {"weight_bytes": weight_bytes(base.layers[0]), "dtype": model.dtype, "device": model.device}
+    placement = {"weight_bytes": weight_bytes(layers(model)[0]), "dtype": model.dtype, "device": model.device}
     return shape_of(model)._asdict() | placement
 
 
 def shape_of(model: Any) -> Geometry:
     """For a model of one of `FAMILIES`. It needs no weights."""
-    config = model.config
+    config = text_config(model)
+    storing = [index for index, stored in enumerate(cache_layers(model)) if stored is not None]
+    stack, windows = layers(model), FAMILIES[config.model_type](config)
     return Geometry(
-        layers=config.num_hidden_layers,
+        layers=len(storing),
         q_heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
-        head_dim=[module.head_dim for module in attention_modules(model)],
-        sliding_window=FAMILIES[config.model_type](config),
+        head_dim=[stack[index].self_attn.head_dim for index in storing],
+        sliding_window=[windows[index] for index in storing],
     )
 
 
@@ -97,7 +130,7 @@ def check_attention(model: Any) -> None:
     _check_stock(model.base_model)
     for module in attention_modules(model):
         _check_stock(module)
-        if not (module.is_causal and getattr(model.config, "is_causal", True)):
+        if not (module.is_causal and getattr(text_config(model), "is_causal", True)):
             raise UnsupportedError(
                 "This model attends in both directions, and kvcache is causal. Run it with no cache."
             )

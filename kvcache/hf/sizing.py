@@ -60,8 +60,8 @@ def _sized(name: str, config: Any, dtype: torch.dtype) -> Model:
 def _skeleton(name: str, config: Any, dtype: torch.dtype) -> Any:
     if (layers := config.get_text_config(decoder=True).num_hidden_layers) > _MOST_LAYERS:
         raise InputError(f"In {name}, num_hidden_layers must be at most {_MOST_LAYERS}, not {layers}.")
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    maker: Any = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+    multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    maker: Any = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     try:
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             return maker.from_config(config, dtype=dtype, attn_implementation="eager", trust_remote_code=False)
