@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from kvcache import formats
+from kvcache import formats, layered
 from kvcache.errors import UnsupportedError
 from kvcache.kernels import support
 from kvcache.settings import Settings
@@ -36,15 +36,20 @@ class Verdict:
     decline: Decline | None = None  # with none, the native route runs
 
 
+def unread_by(route: str, settings: Settings) -> list[str]:
+    """The formats, of any layer, for which a route has no kernel."""
+    return [name for name in layered.distinct(settings.k, settings.v) if support.unread(route, name, name)]
+
+
 def judge(settings: Settings, route: str, trouble: Callable[[], tuple[str, str] | None]) -> Verdict:
     """`route` names the device's native route. `trouble` tries it, and gives a reason and a remedy if it fails."""
-    if settings.tactic == CPU_TAIL and (unread := support.unread("cpu", settings.k, settings.v)):
+    if settings.tactic == CPU_TAIL and (unread := unread_by("cpu", settings)):
         reason = f"the CPU has no kernel for {' or '.join(unread)}"
         raise RefusedError(Decline(f"the tactic {CPU_TAIL}", reason, "Choose another tactic or format"))
     if settings.tactic == CPU_TAIL and settings.batch_invariant:
         reason = "its bits depend on which pages have spilled, and `batch_invariant` is set"
         raise RefusedError(Decline(f"the tactic {CPU_TAIL}", reason, "Choose another tactic"))
-    if unread := support.unread(route, settings.k, settings.v):
+    if unread := unread_by(route, settings):
         verdict = _without_kernel(settings, route, " or ".join(unread))
     elif found := trouble():
         verdict = _without_route(settings, *found)
@@ -65,7 +70,7 @@ def _without_kernel(settings: Settings, route: str, names: str) -> Verdict:
 
 
 def _without_route(settings: Settings, reason: str, remedy: str) -> Verdict:
-    lossless = not any(formats.get(name).quantized for name in (settings.k, settings.v))
+    lossless = not any(formats.get(name).quantized for name in layered.distinct(settings.k, settings.v))
     if settings.allow_generic or lossless or not settings.tail:
         return Verdict(settings, Decline("the native route, and runs the slower generic route", reason, remedy))
     what = "the exact tail, and runs plain quantized attention on the slower generic route"

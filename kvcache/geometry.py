@@ -1,7 +1,7 @@
 """A user's geometry and settings, turned into a spec for each layer."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,15 +17,15 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 LARGEST_HEAD = 512
 
 
-def _each(name: str, value: object, layers: int) -> Sequence[object]:
+def _each(name: str, value: object, layers: int) -> Sequence[Any]:
     if not isinstance(value, list | tuple):
         return [value] * layers
     if len(value) != layers:
-        raise SettingsError(f"{name} has {len(value)} entries for {layers} layers. Give one for each, or one number.")
+        raise SettingsError(f"{name} has {len(value)} entries for {layers} layers. Give one for each, or one for all.")
     return value
 
 
-def _spec(settings: Settings, sliding_window: object, **given: object) -> LayerSpec:
+def _spec(settings: Settings, k: str, v: str, sliding_window: object, **given: object) -> LayerSpec:
     q_heads, kv_heads, k_dim, v_dim = (whole(name, value, least=1) for name, value in given.items())
     if q_heads % kv_heads:
         raise SettingsError(f"q_heads ({q_heads}) must be a multiple of kv_heads ({kv_heads}).")
@@ -34,8 +34,10 @@ def _spec(settings: Settings, sliding_window: object, **given: object) -> LayerS
     window, sinks = min(settings.window or ENDLESS, ENDLESS), settings.sinks
     if sliding_window is not None:  # the model's own rule, which has no sinks
         window, sinks = min(whole("sliding_window", sliding_window, least=1), ENDLESS), 0
-    layout = PageLayout.of(formats.get(settings.k), formats.get(settings.v), k_dim, v_dim)
-    return LayerSpec(q_heads, kv_heads, layout, settings.tail, sinks, settings.rollback, window, settings.batch_invariant)
+    layout = PageLayout.of(formats.get(k), formats.get(v), k_dim, v_dim)
+    return LayerSpec(
+        q_heads, kv_heads, layout, settings.tail, sinks, settings.rollback, window, settings.batch_invariant
+    )
 
 
 class Geometry(NamedTuple):
@@ -51,6 +53,7 @@ class Geometry(NamedTuple):
     def specs(self, settings: Settings) -> list[LayerSpec]:
         given = self._replace(v_head_dim=self.head_dim if self.v_head_dim is None else self.v_head_dim)._asdict()
         layers = whole("layers", given.pop("layers"), least=1)
+        given |= {"k": settings.k, "v": settings.v}
         columns = {name: _each(name, value, layers) for name, value in given.items()}
         return [_spec(settings, **{name: column[index] for name, column in columns.items()}) for index in range(layers)]
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from kvcache import formats
+from kvcache import layered
 from kvcache.errors import SettingsError, unknown
 from kvcache.sizes import parse_budget, whole
 from kvcache.tactics import TACTICS
@@ -14,8 +14,8 @@ from kvcache.tactics import TACTICS
 class Settings:
     """Settings in their canonical form. `docs/settings.md` gives their meanings."""
 
-    k: str = "int4"
-    v: str = "int4"
+    k: layered.Names = "int4"
+    v: layered.Names = "int4"
     tail: int = 128
     sinks: int = 4
     rollback: int = 32
@@ -42,6 +42,7 @@ class Settings:
     def as_json(self) -> dict[str, Any]:
         """For the audit log, which has no need of its own path."""
         values = {name: value for name, value in vars(self).items() if name != "audit"}
+        values |= {name: list(values[name]) for name in ("k", "v") if not isinstance(values[name], str)}
         return values | {name: "auto" for name in ("vram", "host") if values[name] is None}
 
 
@@ -52,7 +53,7 @@ def switched_on(variable: str) -> bool:
 def _canonical(name: str, value: Any) -> Any:
     match name:
         case "k" | "v":
-            return formats.get(value).name
+            return layered.parse(value)
         case "vram" | "host":
             return parse_budget(name, value)
         case "window" | "max_tokens":

@@ -72,6 +72,7 @@ CASES = {
     "all on the host": (SMALL, 0, {}),
     "batch": (SMALL, 300_000, {"batch": 3}),
     "mixed formats": (SMALL, 100_000, {"k": "q8_0", "v": "q4_0", "tail": 300, "dtype": torch.float16}),
+    "a format for each layer": (SMALL, 100_000, {"k": ["q8_0", "int4", "int4"], "v": "q4_0,int4x2"}),
     "mixed layers": (SMALL | {"kv_heads": [1, 2, 4]}, 200_000, {}),
     "staging lanes": (SMALL | {"weight_bytes": 1 << 20}, 200_000, {}),
     "window": (SMALL, None, {"window": 600}),

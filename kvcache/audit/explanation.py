@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from kvcache import tactics
+from kvcache import layered, tactics
 from kvcache.audit import events, words
 from kvcache.audit.check import Check, Margin
 from kvcache.audit.digest import Digest
@@ -94,6 +94,8 @@ def _outcome(run: Run) -> str:
 def _value(name: str, value: Any) -> str:
     if type(value) is int and 0 <= value < 2**63 and (name in ("vram", "host") or name.endswith("_bytes")):
         return describe(value)
+    if name in ("k", "v") and isinstance(value, list):
+        return layered.spell(value)
     return "none" if value is None else str(value)
 
 

@@ -49,10 +49,11 @@ def _setting(name: str, metavar: str, text: str, *aliases: str, unset: str = "no
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
+_LAYERED = "Or one for each layer, as in int5,int4,int4 or int5,int4x2."
 # The aliases are llama.cpp's names.
 _SETTINGS = (
-    _setting("k", "FORMAT", f"The keys' format: {', '.join(FORMATS)}.", "--cache-type-k", "-ctk"),
-    _setting("v", "FORMAT", "The values' format.", "--cache-type-v", "-ctv"),
+    _setting("k", "FORMAT", f"The keys' format: {', '.join(FORMATS)}. {_LAYERED}", "--cache-type-k", "-ctk"),
+    _setting("v", "FORMAT", f"The values' format. {_LAYERED}", "--cache-type-v", "-ctv"),
     _setting("tail", "N", "Newest tokens kept exact.", "--kv-tail-tokens"),
     _setting("sinks", "N", "First tokens kept exact."),
     _setting("rollback", "N", "Tokens that can be removed without a trace."),

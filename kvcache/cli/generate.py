@@ -8,6 +8,7 @@ import typer
 from kvcache import files
 from kvcache.cli import flags, terminal, text
 from kvcache.errors import CapacityError
+from kvcache.layered import spell
 from kvcache.sizes import compared, describe
 from kvcache.spec import dtype_name
 
@@ -75,7 +76,7 @@ def _report(speeds: "Speeds", kv: "KVCache") -> None:
         "decode": _speed(speeds.decode),
         "cache": f"{describe(memory.vram)} vram + {describe(memory.host)} host",
         "16-bit": _against_dense(memory),
-        "route": f"{kv.route} (K {settings.k}, V {settings.v}, tail of {settings.tail} in {dtype})",
+        "route": f"{kv.route} (K {spell(settings.k)}, V {spell(settings.v)}, tail of {settings.tail} in {dtype})",
     }
     terminal.console.print()
     for label, value in rows.items():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from kvcache import engine
+from kvcache import declines, engine
 from kvcache.audit.writer import Log
 from kvcache.blueprint import Blueprint
 from kvcache.dryrun.machine import Machine
@@ -39,7 +39,7 @@ def baseline(dtype: torch.dtype) -> str:
 def alternatives(model: Model, machine: Machine, main: Blueprint) -> Iterator[Blueprint]:
     """`main` in the 16-bit format and in each quantized one that the device reads natively."""
     own, native = (main.settings.k, main.settings.v), machine.device.type
-    route = native if support.unread(native, *own) else main.route
+    route = native if declines.unread_by(native, main.settings) else main.route
     for name in (baseline(main.dtype), *(entry.name for entry in FORMATS.values() if entry.quantized)):
         if (name, name) != own and not support.unread(route, name, name):
             settings = replace(main.settings, k=name, v=name)

@@ -6,8 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvcache import files
-from kvcache.dryrun import text
+from kvcache import files, layered
 from kvcache.errors import InputError, KVCacheError
 
 if TYPE_CHECKING:
@@ -61,7 +60,7 @@ def draw(report: "Report") -> "Figure":
 def _curves(report: "Report", sizes: "Axes", times: "Axes", lengths: list[int]) -> None:
     for index, forecast in enumerate(report.forecasts):
         settings, outcomes = forecast.asked.settings, [forecast.at(tokens) for tokens in lengths]
-        own, label = forecast is report.forecast, text.pair(settings.k, settings.v)
+        own, label = forecast is report.forecast, layered.spell_pair(settings.k, settings.v)
         style: dict[str, Any] = {"color": "black", "lw": 2.6} if own else {"color": f"C{index}", "lw": 1.4}
         totals = [(outcome.memory.vram + outcome.memory.host) / _GIB for outcome in outcomes]
         sizes.plot(lengths, totals, label=f"{label} (this plan)" if own else label, **style)

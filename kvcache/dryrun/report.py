@@ -12,6 +12,7 @@ from kvcache.dryrun import fit, plot, text
 from kvcache.dryrun.forecast import Forecast, Outcome
 from kvcache.dryrun.model import Model
 from kvcache.kernels.route import Route
+from kvcache.layered import Names
 from kvcache.sizes import describe
 from kvcache.spec import dtype_name
 from kvcache.tactics import Probe
@@ -26,8 +27,8 @@ class TacticCost(NamedTuple):
 
 
 class FormatCost(NamedTuple):
-    k: str
-    v: str
+    k: Names
+    v: Names
     vram: int
     host: int
     fits: bool | None
@@ -90,7 +91,7 @@ class Report:
     @cached_property
     def forecasts(self) -> list[Forecast]:
         """This one and the others, the widest format first."""
-        return sorted((self.forecast, *self.others), key=lambda each: -each.asked.specs[0].slot_bytes)
+        return sorted((self.forecast, *self.others), key=lambda each: -sum(s.slot_bytes for s in each.asked.specs))
 
     @cached_property
     def formats(self) -> list[FormatCost]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from kvcache.layered import spell, spell_pair
 from kvcache.sizes import compared, describe
 from kvcache.spec import dtype_name
 
@@ -21,17 +22,13 @@ def render(report: "Report") -> str:
     return "\n\n".join(filter(None, map("\n".join, sections)))
 
 
-def pair(k: str, v: str) -> str:
-    return k if k == v else f"{k}/{v}"
-
-
 def _heading(report: "Report") -> Iterator[str]:
     blueprint, machine = report.forecast.asked, report.forecast.machine
     settings, dtype = blueprint.settings, dtype_name(blueprint.dtype)
     memory = "" if machine.memory is None else f" with {describe(machine.memory)}"
     source = {"here": "", "saved": ", from saved probes", "absent": " that is not here"}[machine.source]
     yield f"{report.model.name}: {report.context:,} tokens, batch {blueprint.batch}, {dtype}"
-    yield f"K {settings.k}, V {settings.v}, tail of {settings.tail}, on {machine.name}{memory}{source}"
+    yield f"K {spell(settings.k)}, V {spell(settings.v)}, tail of {settings.tail}, on {machine.name}{memory}{source}"
 
 
 def _verdict(report: "Report") -> Iterator[str]:
@@ -79,7 +76,7 @@ def _formats(report: "Report") -> Iterator[str]:
     for k, v, vram, host, fits, longest, ms in report.formats:
         resident = f"{longest:,}" if longest is not None else "any" if bounded else "unknown"
         mark = "this plan" if (k, v) == (settings.k, settings.v) else ""
-        rows.append((pair(k, v), describe(vram), describe(host), _FITS[fits], resident, _ms(ms), mark))
+        rows.append((spell_pair(k, v), describe(vram), describe(host), _FITS[fits], resident, _ms(ms), mark))
     yield from _table("<>>>>><", rows)
     if report.forecast.machine.source == "here" and report.ms and not all(each.ms for each in report.formats):
         yield "--probe-all times the other formats too."

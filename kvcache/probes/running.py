@@ -1,9 +1,12 @@
 """Runs a probe at most once a process, fits its line, and never lets it end a run."""
 
+from collections.abc import Sequence
+from statistics import fmean
+
 import numpy as np
 import torch
 
-from kvcache import geometry
+from kvcache import declines, geometry, layered
 from kvcache.errors import KVCacheError, summary
 from kvcache.kernels import support
 from kvcache.probes import measures
@@ -29,9 +32,12 @@ _LEAST_FIXED = 0.1  # of the shortest time measured
 _remembered: dict[tuple[str, str, torch.device], Probe] = {}
 
 
-def cpu_attention_capable(k: str, v: str) -> bool:
-    """Whether the CPU has a kernel for both formats."""
-    return not support.unread("cpu", k, v)
+def cpu_attention_capable(k: str | Sequence[str], v: str | Sequence[str]) -> bool:
+    """Whether the CPU has a kernel for all of these formats."""
+    try:
+        return not declines.unread_by("cpu", Settings(layered.parse(k), layered.parse(v)))
+    except KVCacheError:
+        return False
 
 
 def run(kind: str, subject: Subject, allowance: int | None = None) -> Probe:
@@ -66,8 +72,8 @@ def _fit(kind: str, subject: str, points: measures.Points) -> Probe:
 def attention_ms(
     *,
     device: torch.device | str,
-    k: str = Settings.k,
-    v: str = Settings.v,
+    k: str | Sequence[str] = Settings.k,
+    v: str | Sequence[str] = Settings.v,
     q_heads: int,
     kv_heads: int,
     head_dim: int,
@@ -75,13 +81,18 @@ def attention_ms(
     batch: int = 1,
     dtype: torch.dtype = torch.bfloat16,
 ) -> float:
-    """One layer's decode step at this length, on the device's native route. 0.0 if that is not modelled."""
+    """One layer's decode step at this length, on the device's native route. 0.0 if that is not modelled.
+
+    With a format for each layer, it is the mean over the layers.
+    """
     try:
-        (spec,) = geometry.Geometry(1, q_heads, kv_heads, head_dim).specs(Settings.parse(k=k, v=v))
-        subject = Subject(
-            spec, whole("batch", batch, 1), geometry.checked_dtype(dtype), geometry.checked_device(device)
-        )
-        nbytes = spec.stored_pages(whole("tokens", tokens, 1)) * subject.row_bytes
+        settings = Settings.parse(k=k, v=v)
+        layers = max((len(side) for side in (settings.k, settings.v) if not isinstance(side, str)), default=1)
+        specs = geometry.Geometry(layers, q_heads, kv_heads, head_dim).specs(settings)
+        shared = whole("batch", batch, 1), geometry.checked_dtype(dtype), geometry.checked_device(device)
+        pages = specs[0].stored_pages(whole("tokens", tokens, 1))
     except KVCacheError:
         return 0.0
-    return run("cpu_attention" if subject.device.type == "cpu" else "gpu_attention", subject).ms(nbytes)
+    kind = "cpu_attention" if shared[2].type == "cpu" else "gpu_attention"
+    times = [run(kind, subject).ms(pages * subject.row_bytes) for subject in (Subject(spec, *shared) for spec in specs)]
+    return fmean(times) if all(times) else 0.0
