@@ -46,12 +46,11 @@ _running = _Running()
 
 @contextmanager
 def running(step: Step) -> Iterator[None]:
-    """Sends this thread's attention to the step's cache. If the pass does not finish, every layer goes back."""
+    """Sends this thread's attention to the step's cache."""
     outer = _running.step
     try:
         _running.step = step
-        with step.kv.atomic():
-            yield
+        yield
     finally:
         _running.step = outer
 

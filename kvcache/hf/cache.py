@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache
 
 from kvcache.blueprint import Memory
 from kvcache.cache import KVCache
@@ -28,7 +28,16 @@ class AttachedCache(Cache):
         self.sliding_window = min(filter(None, geometry["sliding_window"]), default=None)
         self._transcript = transcript.empty(1)
         # A cycle would keep the cache's memory until the garbage collector's next pass.
-        super().__init__(layers=[_Layer(weakref.proxy(self), index) for index in range(geometry["layers"])])
+        stock, indices = DynamicCache(config=model.config).layers, models.cache_layers(model)
+        pairs = zip(stock, indices, strict=False)  # some releases leave out the last layers, if they share keys
+        super().__init__(layers=[own if at is None else _Layer(weakref.proxy(self), at) for own, at in pairs])
+        self.epoch = 0  # rises whenever `kv`, or a recurrent layer's tensor, is replaced
+
+    def advanced(self, tokens: int) -> None:
+        """Follows a step that was replayed. The stock recurrent layers keep no count on the host, so all is done."""
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.length
 
     @property
     def route(self) -> str:
@@ -87,6 +96,7 @@ class AttachedCache(Cache):
                 self.kv = self._make(batch=1)
                 raise
             finally:
+                self.epoch += 1
                 self._transcript = transcript.empty(self.kv.batch)
         transcript.check_batch(self._transcript, batch)
 

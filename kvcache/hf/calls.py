@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvcache.errors import InputError, UnsupportedError, announce
-from kvcache.hf import attention, models, transcript
+from kvcache.hf import attention, models, step, transcript
 from kvcache.hf.cache import AttachedCache, refuse_rows
 
 # Options that leave attention alone. `forward` passes any keyword on to it, so others could change what it means.
@@ -47,9 +47,16 @@ def forward(model: Any, cache: AttachedCache, call: Callable[..., Any], given: d
     _check_windows(model.config, cache, whole)
 
     real = new != transcript.PADDING
-    with attention.running(attention.Step(cache.kv, None if real.all() else torch.from_numpy(real))):
+    padding = None if real.all() else torch.from_numpy(real)
+    if positions is None:
+        positions = torch.arange(past.shape[1], whole.shape[1], device=tokens.device)[None]
+    masks: Any = attention.NO_MASK
+    if any(cache.is_linear):
+        shown = None if padding is None else padding.to(tokens.device)
+        masks = {"full_attention": masks, "linear_attention": shown}
+    with cache.kv.atomic():
         cache.transcript = whole
-        return call(**given | {"attention_mask": attention.NO_MASK})
+        return step.run(model, cache, call, given | {"attention_mask": masks, "position_ids": positions}, padding)
 
 
 def generate(model: Any, cache: AttachedCache, call: Callable[..., Any], given: dict[str, Any]) -> Any:
