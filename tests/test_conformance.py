@@ -5,10 +5,10 @@ import torch
 
 from kvcache import KVCache
 from kvcache.formats import FORMATS
-from kvcache.kernels.support import CUDA_ONLY
+from kvcache.kernels.support import NATIVE_FORMATS
 from tests.reference import SMALL, TOLERANCE, Checked, attention, error, tokens
 
-NAMES = [name for name in FORMATS if name not in CUDA_ONLY]
+NAMES = [name for name in FORMATS if name in NATIVE_FORMATS["cpu"]]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
@@ -20,7 +20,7 @@ def test_each_format_as_k_and_as_v(device, k, v):
         cache.feed(count)
 
 
-@pytest.mark.parametrize(("k", "v"), [pair for name in sorted(CUDA_ONLY) for pair in ((name, "int4"), ("f16", name))])
+@pytest.mark.parametrize(("k", "v"), [pair for name in ["q6_0"] for pair in ((name, "int4"), ("f16", name))])
 def test_each_cuda_only_format_as_k_and_as_v(device, k, v):
     cache = Checked(device, k=k, v=v, allow_generic=True)
     for count in (255, 1, 1, 512, 1, 2, 5):

@@ -10,8 +10,9 @@ from kvcache import formats
 from kvcache.formats.layout import PageLayout
 from kvcache.kernels.cuda import source
 from kvcache.kernels.cuda.shapes import Variant
+from kvcache.kernels.support import NATIVE_FORMATS
 
-NAMES = list(formats.FORMATS)
+NAMES = sorted(NATIVE_FORMATS["cuda"])
 
 
 def spilled_bytes(k="int4", v="int4", arch=90, dim=128, queries=4, dtype=torch.bfloat16):

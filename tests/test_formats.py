@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvcache import InputError, KVCache, SettingsError, formats
-from kvcache.formats import codes, conditioning, planes
+from kvcache.formats import conditioning, planes, rules
 from kvcache.formats.layout import PAGE, PageLayout, Side
 from tests.reference import SMALL, tokens
 
@@ -18,7 +18,7 @@ def relative_error(got, want):
     return ((got - want.float()).square().sum() / want.float().square().sum()).item()
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q8_0"])
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0"])
 def test_ggml_formats_give_the_values_of_gguf(name):
     x = torch.randn(500, 64) * torch.logspace(-6, 3, 500)[:, None]
     x[0], x[1], x[2] = 0, torch.arange(64) - 31.5, torch.arange(64).remainder(32) * -4 - 2.5  # zeros, and ties
@@ -42,7 +42,7 @@ def test_int_steps_have_the_least_error_on_a_gaussian(bits):
         level = ((x / step).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) + 0.5) * step
         return ((level - x).square() @ density / density.sum()).item()
 
-    step = codes.GAUSSIAN_STEP[bits]
+    step = rules.GAUSSIAN_STEP[bits]
     assert squared_error(step) == pytest.approx(UNIFORM_ERROR[bits], rel=3e-3)
     assert squared_error(step) < min(squared_error(step * 0.98), squared_error(step * 1.02))
 

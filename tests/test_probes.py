@@ -36,7 +36,7 @@ def subject(device="cpu", **options):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_guard_looks_at_k_and_at_v(name):
-    want = name != "q6_0"
+    want = name in support.NATIVE_FORMATS["cpu"]
     assert probes.cpu_attention_capable(name, "int4") is probes.cpu_attention_capable("INT4", name.upper()) is want
 
 

@@ -1,5 +1,5 @@
 """What stored bytes mean: the table of formats, the page layout and the codecs."""
 
-from kvcache.formats.table import FORMATS, Format, get
+from kvcache.formats.table import FORMATS, Format, canonical, get
 
-__all__ = ["FORMATS", "Format", "get"]
+__all__ = ["FORMATS", "Format", "canonical", "get"]

@@ -25,9 +25,9 @@ def sign_bits(width: int) -> bytes:
 
 @functools.cache
 @torch.inference_mode(False)
-def rotation(width: int, device: torch.device) -> Tensor:
+def rotation(width: int, device: torch.device, signed: bool = True) -> Tensor:
     """The orthogonal R of `rotate(x) = x @ R`: fixed random signs, then a Walsh-Hadamard transform."""
-    block, bits = rotation_block(width), int.from_bytes(sign_bits(width), "little")
+    block, bits = rotation_block(width), int.from_bytes(sign_bits(width), "little") if signed else 0
     with torch.device("cpu"):
         hadamard = torch.ones(1, 1, dtype=torch.float32)
         while len(hadamard) < block:

@@ -26,7 +26,21 @@ class Side:
 
     @cached_property
     def conditioned(self) -> bool:
-        return self.is_key and self.format.quantized
+        return self.is_key and self.signed
+
+    @cached_property
+    def signed(self) -> bool:
+        """Whether its rotation has random signs."""
+        return self.format.quantized and not self.format.columns
+
+    @cached_property
+    def transposed(self) -> bool:
+        """Whether the format's rows are channels, and its columns tokens."""
+        return self.is_key and self.format.columns
+
+    @cached_property
+    def token_offsets(self) -> bool:
+        return self.format.offset and not self.transposed
 
     @cached_property
     def scales_per_row(self) -> int:
@@ -39,12 +53,27 @@ class Side:
         return PAGE * self.width * self.format.bits // 8
 
     @cached_property
-    def statistics_at(self) -> int:
+    def offsets_at(self) -> int:
         return self.scales_at + 2 * PAGE * self.scales_per_row
 
     @cached_property
+    def starts_at(self) -> int:
+        return self.offsets_at + 2 * PAGE * self.scales_per_row * self.token_offsets
+
+    @cached_property
+    def statistics_at(self) -> int:
+        """What each channel has: a mean and a balance, a scale and an offset, or a column's scale."""
+        return self.starts_at + PAGE * bool(self.format.start_bits)
+
+    @cached_property
     def nbytes(self) -> int:
-        return self.statistics_at + 4 * self.width * self.conditioned
+        statistics = 2 if self.is_key and self.format.quantized else int(self.format.columns)
+        return self.statistics_at + 2 * self.width * statistics
+
+    @cached_property
+    def bits_a_value(self) -> float:
+        """With scales, statistics, padding and half of the trailer."""
+        return 8 * (self.nbytes + TRAILER / 2) / (PAGE * self.dim)
 
 
 @dataclass(frozen=True)

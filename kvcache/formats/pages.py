@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from kvcache.formats import codes, conditioning, planes
 from kvcache.formats.layout import PAGE, TRAILER, PageLayout, Side
+from kvcache.formats.rules import Coded
 
 # Each side of a page is stored divided by a power of two, so that fp16 serves values of any size.
 _SCALE_EXPONENT = 14  # the largest scale lies just under 2^14: far from subnormals, even times a small weight
@@ -34,18 +35,38 @@ def _encode_side(side: Side, x: Tensor, energy: Tensor | None, real: Tensor) -> 
     if energy is not None:
         x, statistics = conditioning.condition(x, torch.where(real, energy, 0), real)
         extra.append(_bytes(statistics))
-    x = x @ conditioning.rotation(side.width, x.device)
-    coded, scales = codes.quantize(side.format, x)
-    exponent = (_exponent(scales) - _SCALE_EXPONENT).clamp_min_(_LEAST_EXPONENT)
-    return [*planes.pack(side, coded), _bytes((scales / exponent.exp2()).half().mT), *extra], exponent
+    if side.format.columns:
+        x = torch.where(real, x, x[:, -1:])  # zeros would widen the range of a channel that has a bias
+    x = x @ conditioning.rotation(side.width, x.device, side.signed)
+    coded = codes.quantize(side.format, x.mT if side.transposed else x)
+    sizes = coded.scales if coded.offsets is None else torch.cat([coded.scales, coded.offsets], 2)
+    exponent = (_exponent(sizes) - _SCALE_EXPONENT).clamp_min_(_LEAST_EXPONENT)
+    fields = [_bytes(x) for x in ((sizes / exponent.exp2()).half().mT, coded.starts, coded.columns) if x is not None]
+    if side.transposed:  # what tokens have comes first
+        return [*planes.pack(side, coded.codes.mT.contiguous()), *reversed(fields)], exponent
+    return [*planes.pack(side, coded.codes), *fields, *extra], exponent
+
+
+def _coded(side: Side, data: Tensor, exponent: Tensor) -> Coded:
+    fmt, coded, rows = side.format, planes.unpack(side, data), PAGE
+    sizes, columns = data[:, side.scales_at : side.starts_at], data[:, side.statistics_at :]
+    if side.transposed:
+        coded, sizes, columns, rows = coded.mT, columns, sizes, side.width
+    sizes = sizes.view(torch.float16).unflatten(1, (-1, rows)).mT * exponent.exp2()
+    return Coded(
+        coded,
+        scales=sizes[..., : side.scales_per_row],
+        offsets=sizes[..., side.scales_per_row :] if fmt.offset else None,
+        starts=data[:, side.starts_at : side.statistics_at, None] if fmt.start_bits else None,
+        columns=columns.view(torch.float16)[:, None] if fmt.columns else None,
+    )
 
 
 def _decode_side(side: Side, data: Tensor, exponent: Tensor) -> Tensor:
     if not side.format.quantized:
         return data.view(codes.plain_dtype(side.format)).unflatten(1, (PAGE, -1)) * exponent.exp2()
-    scales = data[:, side.scales_at : side.statistics_at].view(torch.float16).unflatten(1, (-1, PAGE)).mT
-    x = codes.dequantize(side.format, planes.unpack(side, data), scales * exponent.exp2())
-    x = x @ conditioning.rotation(side.width, x.device).T
+    x = codes.dequantize(side.format, _coded(side, data, exponent))
+    x = (x.mT if side.transposed else x) @ conditioning.rotation(side.width, x.device, side.signed).T
     if side.conditioned:
         return conditioning.restore(x, data[:, side.statistics_at :].view(torch.bfloat16).unflatten(1, (2, -1)))
     return x

@@ -1,12 +1,13 @@
 """The one table of what each native route reads. Dispatch, probes and plans all ask it."""
 
-from kvcache.formats import FORMATS
+from kvcache.formats import FORMATS, canonical
 
-CUDA_ONLY = frozenset({"q6_0"})
-NATIVE_FORMATS = {"cuda": frozenset(FORMATS), "cpu": frozenset(FORMATS) - CUDA_ONLY}
+CUDA_ONLY = frozenset(name for name in FORMATS if name.startswith(("q6_0", "turbo", "kvarn")))
+_EVEN = frozenset(name for name, fmt in FORMATS.items() if not (fmt.book or fmt.offset))
+NATIVE_FORMATS = {"cuda": _EVEN, "cpu": _EVEN - CUDA_ONLY}
 
 
 def unread(route: str, k: str, v: str) -> list[str]:
     """The formats of a pair for which a route has no kernel. The generic route reads them all."""
     readable = NATIVE_FORMATS.get(route, frozenset(FORMATS))
-    return [name for name in dict.fromkeys((k, v)) if str(name).strip().lower() not in readable]
+    return [name for name in dict.fromkeys((k, v)) if canonical(name) not in readable]
