@@ -14,7 +14,7 @@ from kvcache.spec import ENDLESS, LayerSpec
 
 PerLayer = int | Sequence[int]
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-LARGEST_HEAD = 512
+LARGEST_HEAD = 576
 
 
 def _each(name: str, value: object, layers: int) -> Sequence[Any]:

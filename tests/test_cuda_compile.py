@@ -11,13 +11,15 @@ from kvcache.formats.layout import PageLayout
 from kvcache.kernels.cuda import source
 from kvcache.kernels.cuda.shapes import Variant
 from kvcache.kernels.support import NATIVE_FORMATS
+from kvcache.spec import LayerSpec
 
 NAMES = sorted(NATIVE_FORMATS["cuda"])
 
 
-def spilled_bytes(k="int4", v="int4", arch=90, dim=128, queries=4, dtype=torch.bfloat16):
+def spilled_bytes(k="int4", v="int4", arch=90, dim=128, queries=4, dtype=torch.bfloat16, invariant=False):
     """Compiles as CuPy does, and reads ptxas's report."""
-    variant = Variant.of(PageLayout.of(formats.get(k), formats.get(v), dim, dim), queries)
+    layout = PageLayout.of(formats.get(k), formats.get(v), dim, dim)
+    variant = Variant.serving(LayerSpec(queries, 1, layout, 128, 4, 32, invariant=invariant), 1)
     text = source.hardware() + source.portable(variant, dtype)
     options = [option.encode() for option in (*source.OPTIONS, "-ftz=true", f"-arch=sm_{arch}", "-Xptxas=-v")]
     options += [b"--no-cache"]  # a cached result has no report
@@ -41,6 +43,11 @@ def test_the_default_pair_on_each_architecture(arch):
     assert spilled_bytes(arch=arch) <= 32
 
 
+@pytest.mark.parametrize(("arch", "queries"), [(75, 4), (90, 4), (90, 16)])
+def test_the_invariant_kernel(arch, queries):
+    assert spilled_bytes(arch=arch, queries=queries, invariant=True) <= 64
+
+
 @pytest.mark.parametrize(
     ("dim", "queries", "dtype"),
     [
@@ -49,6 +56,7 @@ def test_the_default_pair_on_each_architecture(arch):
         (128, 64, torch.float16),
         (256, 8, torch.bfloat16),
         (512, 4, torch.float16),
+        (576, 16, torch.bfloat16),
     ],
 )
 def test_the_largest_variants_fit(dim, queries, dtype):

@@ -117,6 +117,35 @@ def test_small_and_large_gpus(device, sms, monkeypatch):
     assert error(cache.attend(0, q, k, v), attention(q, *cache.read(0))[0]) < 5e-3
 
 
+@pytest.mark.parametrize("device", ["harness", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_row_that_would_pass_its_limit_is_refused(device, invariant):
+    """As in the replay of a graph with no `prepare`: the second token of row 0 needs a page that is not sealed."""
+    cache = KVCache(**SMALL, device=device, batch=2, batch_invariant=invariant)
+    cache.append(
+        0, *tokens(cache, 383)[1:], mask=torch.arange(383, device=device) >= torch.tensor([[0], [9]]).to(device)
+    )
+    layer, (q, k, v) = cache._layers[0], tokens(cache, 2)
+    store, scoring = layer.store, Scoring(0.125, 0.0, torch.zeros(4, device=device))
+    store.body.table.allow([384, 376])
+    ring = [field[0].clone().view(torch.uint8) for field in store.ring.fields]
+    for rows in (2, 1):  # it stays refused, even for a step that would have fitted
+        out, lse = torch.zeros_like(q), torch.zeros(q.shape[:3], device=device)
+        layer.native(0, *(x[:rows, :, :rows] for x in (q, k, v, out, lse)), scoring)
+        assert torch.cat([out, lse[..., None]], -1)[0, :, :rows].isnan().all()
+        assert out[1].isfinite().all()
+        assert (store.lengths.tolist(), store.body.table.directory[2:].tolist()) == ([383, 376], [-1, 376])
+    assert all(map(torch.equal, ring, (field[0].view(torch.uint8) for field in store.ring.fields)))
+
+
+@pytest.mark.parametrize(("q_heads", "k_dim", "v_dim"), [(16, 576, 512), (128, 576, 512), (2, 576, 576)])
+def test_latent_attention(device, q_heads, k_dim, v_dim):
+    """DeepSeek's MLA has one wide KV head."""
+    cache = Checked(device, q_heads=q_heads, kv_heads=1, head_dim=k_dim, v_head_dim=v_dim, tail=0)
+    for count in (140, 1, 20, 2)[: 2 if q_heads > 16 else 4]:
+        cache.feed(count)
+
+
 @pytest.mark.parametrize("kernel", [dense._cudnn, dense._flash, dense.efficient])
 def test_torch_accepts_the_calls_to_its_gpu_kernels(kernel):
     with FakeTensorMode():

@@ -29,7 +29,7 @@ from tests.reference import SMALL, Checked, error, tokens
         ({"layers": 0}, "layers must be a whole number of at least 1"),
         ({"batch": 0}, "batch must be a whole number of at least 1"),
         ({"q_heads": 5}, r"q_heads \(5\) must be a multiple of kv_heads \(2\)"),
-        ({"head_dim": 1024}, "the limit is 512"),
+        ({"head_dim": 1024}, "the limit is 576"),
         ({"head_dim": [64, 64]}, "head_dim has 2 entries for 1 layers"),
         ({"dtype": torch.float64}, "dtype must be one of"),
         ({"device": "abacus"}, "Device 'abacus' cannot be used"),

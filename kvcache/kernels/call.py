@@ -15,6 +15,7 @@ _VIEW = np.dtype([(name, np.int64) for name in ("at", "row", "head", "token", "c
 _FIXED = (
     *("ring_k", "ring_v", "ring_energy", "lengths", "directory", "borders", "far"),
     *("batch", "kv_heads", "group", "tail", "sinks", "window", "sink_slots", "ring_slots"),
+    *("exact_splits", "body_splits"),
 )
 # `struct Call` in cuda/call.cuh has the same fields, and says what they mean.
 CALL = np.dtype(
@@ -56,14 +57,14 @@ Decode = Callable[[int, Tensor, Tensor, Tensor, Tensor, Tensor | None, Scoring],
 class Decoder:
     """Appends up to 16 tokens to the ring, attends, and advances `lengths`, in one launch.
 
-    The pages that those queries read must be sealed.
+    The pages that those queries read must be sealed. `known` has fields of the record that the route decides.
     """
 
-    def __init__(self, operands: Operands, launch: Launch) -> None:
+    def __init__(self, operands: Operands, launch: Launch, **known: int) -> None:
         self._operands, self._launch = operands, launch  # the record has only addresses, so this keeps them alive
         self._record = np.zeros(1, CALL)
         self._bytes = self._record.view(np.uint8).data
-        known = dict(zip(("ring_k", "ring_v", "ring_energy"), map(Tensor.data_ptr, operands.ring), strict=False))
+        known |= dict(zip(("ring_k", "ring_v", "ring_energy"), map(Tensor.data_ptr, operands.ring), strict=False))
         known |= {"lengths": operands.lengths.data_ptr(), "directory": operands.directory.data_ptr()}
         known |= {"batch": len(operands.lengths), "far": operands.far}
         known |= {"borders": 0 if operands.borders is None else operands.borders.data_ptr()}

@@ -69,7 +69,8 @@ class SyntheticLayer:
         table = self._on_device([self._pool.data_ptr() + n * self._spec.slot_bytes for n in range(self._slots)])
         for turn in range(TURNS):
             first = turn * (self._page_count - page_count) // (TURNS - 1)
-            directory = self._on_device([table.data_ptr() + 8 * first * subject.batch, ENDLESS - 1])
+            entries = table.data_ptr() + 8 * first * subject.batch
+            directory = self._on_device([entries, ENDLESS - 1, *[ENDLESS] * subject.batch])  # see store/table.py
             lengths = self._on_device([self._spec.reach(page_count - 1)] * subject.batch)
             decode = self._route.decoder(Operands(self._spec, self._ring, lengths, directory))
             assert decode is not None

@@ -5,25 +5,27 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from kvcache.spec import ENDLESS
 from kvcache.store.tiers import Slot, empty
 
 FIRST_CAPACITY = 1024  # pages a row
 
 
 def table_bytes(capacity: int, batch: int) -> int:
-    return 8 * (capacity * batch + 2)
+    return 8 * (capacity * batch + 2 + batch)
 
 
 class PageTable:
     """`entries[page % capacity, row]` is the address of a slot.
 
     Kernels reach it through `directory`, which holds its address and `capacity - 1`. So it can grow
-    while the arguments of a launch stay the same.
+    while the arguments of a launch stay the same. Then comes the most tokens that each row may reach: see `allow`.
     """
 
     def __init__(self, batch: int, device: torch.device) -> None:
         self.batch = batch
-        self.directory = empty((2,), torch.int64, device)
+        self.directory = empty((2 + batch,), torch.int64, device)
+        self.allow([ENDLESS] * batch)
         self.resize(FIRST_CAPACITY)
 
     @property
@@ -34,7 +36,14 @@ class PageTable:
         """Starts an empty table, whose capacity is a power of two."""
         self.entries = empty((capacity, self.batch), torch.int64, self.directory.device)
         self.capacity = capacity
-        upload(self.directory, [self.entries.data_ptr(), capacity - 1])
+        upload(self.directory[:2], [self.entries.data_ptr(), capacity - 1])
+
+    def allow(self, limits: Sequence[int]) -> None:
+        """Guards the replay of a graph, which could otherwise read a page that is not sealed.
+
+        For a row that would pass its limit, the CUDA kernel stores nothing, answers NaN, and sets the limit to -1.
+        """
+        upload(self.directory[2:], limits)
 
     def publish(self, rows: Sequence[Mapping[int, Slot]], copies: Mapping[tuple[int, int], int] | None = None) -> None:
         """Writes the table, with the address in `copies` for any (row, page) that has one.

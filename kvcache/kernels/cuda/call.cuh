@@ -17,9 +17,10 @@ struct Call {
   u8 *ring_k, *ring_v;        // see store/ring.py
   u16* ring_energy;           // null unless K is conditioned
   i64* lengths;               // each row's tokens before this call; the kernel advances them
-  const i64* directory;       // see store/table.py
+  i64* directory;             // see store/table.py
   const i64* borders;         // for each row, the first page to read; null for 0
   i64 far;                    // the CPU alone: read the pages before the border, and nothing else
   i64 batch, kv_heads, group;
   i64 tail, sinks, window, sink_slots, ring_slots;  // see spec.py
+  i64 exact_splits, body_splits;                    // of an invariant CUDA kernel: see shapes.py
 };

@@ -2,7 +2,12 @@
 //
 // The grid is (splits, KV heads x query blocks, rows), whatever the lengths are. Those live in device
 // memory, and each block works out its share from them, so the split follows positions and never tiers.
-// source.py supplies Real, KSide, VSide, KPage, VPage, PAGE_BYTES, TRAILER_AT, QUADS, WARPS and AHEAD.
+// source.py supplies Real, KSide, VSide, KPage, VPage, PAGE_BYTES, TRAILER_AT and the fields of `Variant`.
+//
+// An INVARIANT kernel has as many splits whatever the call is, and deals pages and exact strips round them by
+// their numbers. So each sum has the same terms in the same order, but for masked ones, which add zero. Each warp
+// takes one strip of every page of its split, so no warp has more than a strip over its share at any length.
+static_assert(!INVARIANT || WARPS == STRIPS);
 
 // Warps of a block that read exact tokens. It is the same for every format, and so are their sums.
 constexpr int EXACT_WARPS = 4;
@@ -17,7 +22,7 @@ union Scratch {
 // What one block does. The rules are those of spec.py.
 struct Job {
   const Call& call;
-  int row, head, first_query, length;
+  int row, head, first_query, length, limit;
   Range body, ring;  // strips that any of the new tokens reads
   int sink_strips, exact_splits, body_splits;
 
@@ -25,6 +30,7 @@ struct Job {
   DEV int window_start(int position) const { return max(position - (int)call.window + 1, (int)call.sinks); }
   DEV int exact_start(int position) const { return max(body_end(position), window_start(position)); }
   DEV int total() const { return length + call.tokens; }
+  DEV bool refused() const { return !exact_splits; }
   DEV int cache_row() const { return call.first_row + row; }
   DEV i64 first_slot() const { return (cache_row() * call.kv_heads + head) * (call.sink_slots + call.ring_slots); }
   DEV int ring_slot(int position) const { return call.sink_slots + position % (int)call.ring_slots; }
@@ -33,7 +39,7 @@ struct Job {
 
   DEV Job(const Call& call) : call(call), row(blockIdx.z) {
     head = blockIdx.y % (int)call.kv_heads, first_query = blockIdx.y / (int)call.kv_heads * QUADS * 4;
-    length = call.lengths[cache_row()];
+    length = call.lengths[cache_row()], limit = call.directory[2 + cache_row()];
   }
 
   // Apart from the constructor, so that other loads can start while the length is on its way.
@@ -42,24 +48,38 @@ struct Job {
     const int border = call.borders ? call.borders[cache_row()] * PAGE : 0;
     body = strips(max(window_start(length), border), body_end(total() - 1));
     ring = strips(exact_start(length), total());
+    INVARIANT ? deal() : share();
+    if (__any_sync(WARP, total() > limit)) exact_splits = body_splits = 0;
+  }
+
+ private:
+  DEV void share() {
     sink_strips = ceil_div(min((int)call.sinks, total()), 32);
     const int exact = sink_strips + ring.to - ring.from, packed = body.to - body.from, splits = gridDim.x;
     const int fair = (splits - (packed > 0)) * EXACT_COST * exact / (EXACT_COST * exact + packed);
     exact_splits = max(min(fair, ceil_div(exact, EXACT_WARPS)), 1);
     body_splits = min(splits - exact_splits, ceil_div(packed, WARPS));
   }
+
+  DEV void deal() {
+    sink_strips = call.sink_slots / 32, exact_splits = call.exact_splits;
+    body_splits = min((int)call.body_splits, body.to / STRIPS);  // the rest have had no page yet
+    ring.from -= ring.from % (exact_splits * EXACT_WARPS);
+  }
 };
 
 // Every block that reads the ring first writes the new tokens there. They all write the same bytes.
+// Only the encoder reads the energy, so that is left to one block of each head.
 DEV void append(const Job& job) {
   const Call& call = job.call;
   constexpr int K_WIDTH = 32 * KSide::TILES, V_WIDTH = 32 * VSide::TILES, WIDTH = K_WIDTH > V_WIDTH ? K_WIDTH : V_WIDTH;
+  const bool weighs = KPage::QUANTIZED && blockIdx.x == 0 && job.first_query == 0;
   for (int at = threadIdx.x; at < call.tokens * WIDTH; at += WARPS * 32) {
     const int token = at / WIDTH, channel = at % WIDTH, position = job.length + token;
     const Real k = channel < KSide::DIM ? call.k.of<Real>(job.row, job.head, token, channel) : Real{};
     const Real v = channel < VSide::DIM ? call.v.of<Real>(job.row, job.head, token, channel) : Real{};
     float energy = 0;
-    if (KPage::QUANTIZED && channel < KSide::DIM)
+    if (weighs && channel < KSide::DIM)
 #pragma unroll 4
       for (int member = 0; member < call.group; ++member) {
         const float q = call.q.of<Real>(job.row, job.head * call.group + member, token, channel).value();
@@ -68,11 +88,11 @@ DEV void append(const Job& job) {
     const i64 slot = job.first_slot() + (position < call.sinks ? position : job.ring_slot(position));
     if (channel < K_WIDTH) ((Real*)call.ring_k)[slot * K_WIDTH + channel] = k;
     if (channel < V_WIDTH) ((Real*)call.ring_v)[slot * V_WIDTH + channel] = v;
-    if (KPage::QUANTIZED && channel < K_WIDTH) call.ring_energy[slot * K_WIDTH + channel] = bfloat16::of(energy / call.group).bits;
+    if (weighs && channel < K_WIDTH) call.ring_energy[slot * K_WIDTH + channel] = bfloat16::of(energy / call.group).bits;
   }
 }
 
-DEV void read_exact(const Job& job, const RawQueries& raw, Scratch& scratch) {
+DEV void read_exact(const Job& job, int split, const RawQueries& raw, Scratch& scratch) {
   const Call& call = job.call;
   const int strips = job.sink_strips + job.ring.to - job.ring.from;
   Plain<Real, KSide> keys;
@@ -80,7 +100,7 @@ DEV void read_exact(const Job& job, const RawQueries& raw, Scratch& scratch) {
   Softmax softmax;
   Affine affine[QUADS];
   stage<decltype(keys)>(scratch.staged, affine, raw, nullptr, call.scale);
-  const int begin = warp() < EXACT_WARPS ? blockIdx.x * EXACT_WARPS + warp() : strips;
+  const int begin = warp() < EXACT_WARPS ? split * EXACT_WARPS + warp() : strips;
   for (int i = begin; i < strips; i += job.exact_splits * EXACT_WARPS) {
     const bool is_sink = i < job.sink_strips;
     const int first = 32 * (is_sink ? i : i - job.sink_strips + job.ring.from);
@@ -94,6 +114,7 @@ DEV void read_exact(const Job& job, const RawQueries& raw, Scratch& scratch) {
     keys.fetch(call.ring_k + slot * 32 * KSide::TILES * sizeof(Real), 0);
     values.fetch(call.ring_v + slot * 32 * VSide::TILES * sizeof(Real), 0);
     values.from = seen_by(job.length).from - first, values.to = seen_by(job.total() - 1).to - first;
+    if (INVARIANT && values.from >= 32) continue;
     softmax.score(keys, scratch.staged);
     softmax.weigh(affine, {1, 0, 1}, call.softcap, first, seen);
     softmax.accumulate(values, [] {});
@@ -101,12 +122,51 @@ DEV void read_exact(const Job& job, const RawQueries& raw, Scratch& scratch) {
   write_partial<false>(scratch.partial, softmax);
 }
 
-// Each warp takes adjacent strips, since a page costs one conditioning of the queries in each warp that enters it.
-DEV void read_body(const Job& job, const RawQueries& raw, Scratch& scratch, i64 table, int table_mask) {
+// The strips of the body that a warp reads.
+struct Walk {
+  int begin, end, step;
+
+  DEV Walk(const Job& job, int split) {
+    const int workers = job.body_splits * WARPS, me = (split - job.exact_splits) * WARPS + warp();
+    if constexpr (INVARIANT) {
+      const int first = job.body.from / STRIPS * STRIPS;
+      begin = first + (me + workers - first % workers) % workers, end = job.body.to, step = workers;
+    } else {  // adjacent strips, since a page costs one conditioning of the queries in each warp that enters it
+      const int share = (job.body.to - job.body.from) / workers, extra = (job.body.to - job.body.from) % workers;
+      begin = job.body.from + me * share + min(me, extra), end = begin + share + (me < extra), step = 1;
+    }
+  }
+};
+
+// Stages the queries for a page, unless they are `staged` already and the page does not change them.
+DEV PageGain enter(const u8* page, Scratch& scratch, Affine (&affine)[QUADS], const RawQueries& raw, float scale, bool staged) {
+  const auto exponents = *(const Vector<float, 2>*)(page + TRAILER_AT);
+  if (KPage::QUANTIZED || !staged) stage<KPage>(scratch.staged, affine, raw, page, scale);
+  return {fast_exp2(exponents[0]), exponents[1], fast_exp2(-exponents[1])};
+}
+
+// Where warps share their pages, each enters one of the next WARPS for them all, so a page is conditioned once.
+struct Entered {
+  Affine affine[QUADS][4];
+  PageGain gain;
+
+  // The whole block calls it. `page` is null if there is none left for this warp.
+  DEV void enter_for_all(const u8* page, Scratch& scratch, const RawQueries& raw, float scale) {
+    __syncthreads();
+    if (page) {
+      Affine found[QUADS];
+      gain = enter(page, scratch, found, raw, scale, false);
+#pragma unroll
+      for (int quad = 0; quad < QUADS; ++quad) affine[quad][lane_c()] = found[quad];
+    }
+    __syncthreads();
+  }
+};
+
+DEV void read_body(const Job& job, int split, const RawQueries& raw, Scratch (&scratch)[WARPS], i64 table, int table_mask) {
   const Call& call = job.call;
-  const int workers = job.body_splits * WARPS, me = (blockIdx.x - job.exact_splits) * WARPS + warp();
-  const int share = (job.body.to - job.body.from) / workers, extra = (job.body.to - job.body.from) % workers;
-  const int begin = job.body.from + me * share + min(me, extra), end = begin + share + (me < extra);
+  const Walk walk(job, split);
+  const int begin = walk.begin, end = walk.end, me = warp();
   auto page_of = [&](int strip) {
     const i64 slot = global<const i64>(table)[(strip / STRIPS & table_mask) * call.batch + job.cache_row()];
     return global<const u8>(slot + job.head * PAGE_BYTES);
@@ -123,22 +183,28 @@ DEV void read_body(const Job& job, const RawQueries& raw, Scratch& scratch, i64 
   if (begin < end) keys.fetch(page = page_of(begin), begin % STRIPS);
   // V is in flight while K is worked on, and the next K while V is. Each is asked for just after the other
   // has arrived, and no sooner: ptxas gives both one scoreboard, so a wait for one is a wait for both.
-  for (int strip = begin; strip < end; ++strip) {
-    if (strip == begin || strip % STRIPS == 0) {
-      const auto exponents = *(const Vector<float, 2>*)(page + TRAILER_AT);
-      if (KPage::QUANTIZED || strip == begin) stage<KPage>(scratch.staged, affine, raw, page, call.scale);
-      gain = {fast_exp2(exponents[0]), exponents[1], fast_exp2(-exponents[1])};
+  for (int strip = begin, turn = 0; strip < end; strip += walk.step, turn = (turn + 1) % WARPS) {
+    if constexpr (INVARIANT) {
+      __shared__ Entered entered[WARPS];
+      if (const int mine = strip + me * walk.step; turn == 0)
+        entered[me].enter_for_all(mine < end ? page_of(mine) : nullptr, scratch[me], raw, call.scale);
+      gain = entered[turn].gain;
+#pragma unroll
+      for (int quad = 0; quad < QUADS; ++quad) affine[quad] = entered[turn].affine[quad][lane_c()];
+    } else if (strip == begin || strip % STRIPS == 0) {
+      gain = enter(page, scratch[me], affine, raw, call.scale, strip != begin);
     }
     values.fetch(page + KSide::BYTES, strip % STRIPS);
-    const int next = strip + 1;
-    if (next < end && next % STRIPS == 0) page = page_of(next);
-    softmax.score(keys, scratch.staged);
+    const int next = strip + walk.step;
+    if (next < end && (INVARIANT || next % STRIPS == 0)) page = page_of(next);
+    softmax.score(keys, scratch[INVARIANT ? turn : me].staged);
     softmax.weigh(affine, gain, call.softcap, 32 * strip, seen);
     softmax.accumulate(values, [&] {
       if (next < end) keys.fetch(page, next % STRIPS);
     });
   }
-  write_partial<VPage::QUANTIZED>(scratch.partial, softmax);
+  if constexpr (INVARIANT) __syncthreads();  // other warps read the staged queries that this overwrites
+  write_partial<VPage::QUANTIZED>(scratch[me].partial, softmax);
 }
 
 DEV void write_output(const Job& job, Sum<1> sum, int quad, int tile) {
@@ -147,10 +213,11 @@ DEV void write_output(const Job& job, Sum<1> sum, int quad, int tile) {
   if (id.token >= call.tokens) return;
   const int head = job.head * call.group + id.member;
   const float kept = call.sink_logits ? sum.admit({call.sink_logits[head] * LOG2_E, 1})[0] : 1;
+  if (job.refused()) sum.norm.total = __uint_as_float(0x7fc00000);  // NaN
 #pragma unroll
   for (int r = 0; r < 4; ++r)
     if (const int channel = 32 * tile + 4 * lane_g() + r; channel < VSide::DIM)
-      call.out.of<Real>(job.row, head, id.token, channel) = Real::of(sum.out[0][r] * (kept / sum.norm.total));
+      call.out.of<Real>(job.row, head, id.token, channel) = Real::of(fmaf(sum.out[0][r], kept / sum.norm.total, 0));  // no -0
   if (call.lse.at && tile == 0 && lane_g() == 0)
     call.lse.of<float>(job.row, head, id.token, 0) = (sum.norm.peak + log2f(sum.norm.total)) / LOG2_E;
 }
@@ -169,19 +236,26 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM) decode(c
 
   if (blockIdx.x < job.exact_splits) append(job);
   __syncthreads();
-  if (blockIdx.x < busy) {
-    if (blockIdx.x < job.exact_splits) read_exact(job, raw, scratch[warp()]);
-    else read_body(job, raw, scratch[warp()], table, table_mask);
-    join_warps(scratch, [&](const Sum<1>& sum, int quad, int tile) { sum.write(partials[blockIdx.x], quad, tile); });
+  for (int split = blockIdx.x; split < busy; split += gridDim.x) {
+    if (split < job.exact_splits) read_exact(job, split, raw, scratch[warp()]);
+    else read_body(job, split, raw, scratch, table, table_mask);
+    if constexpr (INVARIANT) {
+      fold_warps(partials[blockIdx.x], split == blockIdx.x, scratch);
+    } else {
+      join_warps(scratch, [&](const Sum<1>& sum, int quad, int tile) { sum.write(partials[blockIdx.x], quad, tile); });
+      break;  // each split has a block
+    }
   }
 
-  // Idle blocks are counted too: the length may only advance once every block has read it.
+  // Idle blocks are counted too: the length and the limit may only change once every block has read them.
   __syncthreads();
   if (threadIdx.x == 0) merges = arrives_last(counters + unit, gridDim.x);
   __syncthreads();
   if (!merges) return;
-  gather(scratch[warp()].partial, partials, busy);
+  gather(scratch[warp()].partial, partials, INVARIANT ? min(busy, (int)gridDim.x) : busy);
   join_warps(scratch, [&](const Sum<1>& sum, int quad, int tile) { write_output(job, sum, quad, tile); });
-  if (threadIdx.x == WARPS * 32 - 1 && arrives_last(counters + gridDim.z * gridDim.y + job.row, gridDim.y))
-    call.lengths[job.cache_row()] = job.total();
+  if (threadIdx.x == WARPS * 32 - 1 && arrives_last(counters + gridDim.z * gridDim.y + job.row, gridDim.y)) {
+    if (job.refused()) call.directory[2 + job.cache_row()] = -1;
+    else call.lengths[job.cache_row()] = job.total();
+  }
 }

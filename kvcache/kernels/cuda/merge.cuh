@@ -57,7 +57,7 @@ template <bool ROTATED> DEV void write_partial(Partial& partial, const Softmax& 
 DEV void gather(Partial& mine, const Partial* partials, int count) {
   for (int quad = 0; quad < QUADS; ++quad) {
     Sum<VSide::TILES> sum;
-#pragma unroll 2
+#pragma unroll(INVARIANT && VSide::TILES <= 4 ? 4 : 2)
     for (int i = warp(); i < count; i += WARPS) sum.add(partials[i], quad, 0);
     sum.write(mine, quad, 0);
   }
@@ -72,6 +72,24 @@ template <class Scratch, class Use> DEV void join_warps(const Scratch (&scratch)
     for (int w = 0; w < WARPS; ++w) sum.add(scratch[w].partial, at / VSide::TILES, at % VSide::TILES);
     use(sum, at / VSide::TILES, at % VSide::TILES);
   }
+}
+
+// Sums the warps' partials, and adds that to `running` as `gather` would have. So a block that takes every
+// WARPS-th split in turn gives the bits that a block for each would.
+template <class Scratch> DEV void fold_warps(Partial& running, bool first, Scratch (&scratch)[WARPS]) {
+  __syncthreads();
+  if (const int quad = warp(); quad < QUADS) {
+    Sum<VSide::TILES> split, sum;
+#pragma unroll
+    for (int w = 0; w < WARPS; ++w) split.add(scratch[w].partial, quad, 0);
+    __syncwarp();
+    split.write(scratch[0].partial, quad, 0);
+    if (!first) sum.add(running, quad, 0);
+    __syncwarp();
+    sum.add(scratch[0].partial, quad, 0);
+    sum.write(running, quad, 0);
+  }
+  __syncthreads();
 }
 
 // Counts arrivals, and is true for the last of `parties`, which then sees what all the others wrote.

@@ -8,7 +8,7 @@ import torch
 from kvcache.kernels.call import Decoder, Operands
 from kvcache.kernels.cuda import source
 from kvcache.kernels.cuda.driver import Driver, Kernel
-from kvcache.kernels.cuda.shapes import Variant, grid, scratch_parts
+from kvcache.kernels.cuda.shapes import Variant, dealt_splits, grid, scratch_parts
 from kvcache.kernels.route import Route
 from kvcache.spec import LayerSpec
 from kvcache.store.tiers import empty
@@ -26,7 +26,7 @@ class CudaRoute(Route):
         self._driver = self.driver_type(device)
         self._scratch: torch.Tensor | None = None
         for spec in set(specs):
-            self._kernel(self._variant(spec, 1))  # now, so that a failure chooses another route
+            self._kernel(Variant.serving(spec, 1))  # now, so that a failure chooses another route
         self._partial_bytes, counter_bytes = scratch_parts(specs, batch, self._driver.sms)
         self.held_bytes = self._partial_bytes + counter_bytes
 
@@ -40,13 +40,14 @@ class CudaRoute(Route):
 
         def launch(record: np.ndarray, rows: int, tokens: int) -> None:
             if (rows, tokens) not in launches:
-                variant = self._variant(spec, tokens)
+                variant = Variant.serving(spec, tokens)
                 shape = grid(spec, variant, rows, tokens, self._driver.sms)
                 launches[rows, tokens] = self._kernel(variant), shape, (32 * variant.warps,)
             kernel, shape, block = launches[rows, tokens]
             kernel(shape, block, (record, partials, counters))
 
-        return Decoder(operands, launch)
+        exact, body = dealt_splits(spec, self._driver.sms)
+        return Decoder(operands, launch, exact_splits=exact, body_splits=body)
 
     @torch.inference_mode(False)  # or it could not be written outside that mode
     def allocate_host(self, nbytes: int) -> torch.Tensor:
@@ -54,10 +55,6 @@ class CudaRoute(Route):
             return self._driver.pin(nbytes)
         except MemoryError as error:
             raise MemoryError(f"pinning it failed ({error}); some systems, such as WSL, limit pinned memory") from None
-
-    @staticmethod
-    def _variant(spec: LayerSpec, tokens: int) -> Variant:
-        return Variant.of(spec.layout, spec.group * tokens)
 
     def _kernel(self, variant: Variant) -> Kernel:
         return self._driver.compile(source.portable(variant, self.dtype))

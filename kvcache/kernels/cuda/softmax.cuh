@@ -42,8 +42,8 @@ struct Softmax {
       const Floats scales = keys.scales(block);
 #pragma unroll
       for (int i = 0; i < 4 * QUADS; ++i) {
-        const float score = (sums[i / 4][i % 4][0] + sums[i / 4][i % 4][1]) * scales[i % 4];
-        weights[i / 4][i % 4] = block ? weights[i / 4][i % 4] + score : score;
+        const float sum = sums[i / 4][i % 4][0] + sums[i / 4][i % 4][1];  // fused by hand, so that all variants round alike
+        weights[i / 4][i % 4] = block ? fmaf(sum, scales[i % 4], weights[i / 4][i % 4]) : sum * scales[i % 4];
       }
     }
   }

@@ -7,7 +7,7 @@ import torch
 
 from kvcache.formats.conditioning import sign_bits
 from kvcache.formats.layout import STRIP, Side
-from kvcache.kernels.cuda.shapes import BLOCKS_PER_SM, Variant
+from kvcache.kernels.cuda.shapes import Variant
 from kvcache.spec import dtype_name
 
 OPTIONS = ("--std=c++17",)
@@ -51,7 +51,7 @@ def portable(variant: Variant, dtype: torch.dtype) -> str:
     """All that follows `hardware()`."""
     layout = variant.layout
     signs = np.frombuffer(sign_bits(max(layout.k.width, layout.v.width)), "<u4")
-    shape = {"QUADS": variant.quads, "WARPS": variant.warps, "AHEAD": variant.ahead, "BLOCKS_PER_SM": BLOCKS_PER_SM}
+    shape = {name.upper(): value for name, value in vars(variant).items() if name != "layout"}
     return "".join(
         [
             _constants("", **shape, PAGE_BYTES=layout.nbytes, TRAILER_AT=layout.trailer_at),
