@@ -4,7 +4,7 @@ from kvcache.formats import FORMATS, canonical
 
 CUDA_ONLY = frozenset(name for name in FORMATS if name.startswith(("q6_0", "turbo", "kvarn")))
 _EVEN = frozenset(name for name, fmt in FORMATS.items() if not (fmt.book or fmt.offset))
-NATIVE_FORMATS = {"cuda": _EVEN, "cpu": _EVEN - CUDA_ONLY}
+NATIVE_FORMATS = {"cuda": _EVEN, "cpu": frozenset(FORMATS) - CUDA_ONLY}
 
 
 def unread(route: str, k: str, v: str) -> list[str]:

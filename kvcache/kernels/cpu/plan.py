@@ -11,12 +11,14 @@ def _integers(*names: str) -> list[tuple[str, type]]:
     return [(name, np.int64) for name in names]
 
 
+# As formats/layout.py has them.
+SIDE_LAYOUT = ("dim", "width", "scales_per_row", "token_offsets", "scales_at", "offsets_at", "statistics_at", "nbytes")
 SIDE = np.dtype(
     [
-        *_integers("dim", "width", "scales_per_row", "scales_at", "statistics_at", "nbytes"),  # see formats/layout.py
+        *_integers(*SIDE_LAYOUT),
         *_integers("page_reader", "ring_reader"),  # addresses of functions of jit/packed.py or jit/plain.py
         *_integers("rotation_block", "signs"),  # `signs` points to a float32 a channel, which also normalizes
-        ("zero", np.float32),
+        ("zero", np.float32),  # the middle of the codes, or of the table's entries
         ("limit", np.float32),  # the largest 16-bit factor whose products with codes cannot overflow their sum
     ]
 )

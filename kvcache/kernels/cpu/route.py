@@ -11,7 +11,7 @@ from kvcache.formats import conditioning
 from kvcache.formats.layout import PAGE, Side
 from kvcache.kernels.call import Decoder, Operands
 from kvcache.kernels.cpu import native, threads
-from kvcache.kernels.cpu.plan import KINDS, PLAN, SIDE
+from kvcache.kernels.cpu.plan import KINDS, PLAN, SIDE, SIDE_LAYOUT
 from kvcache.kernels.route import Route
 from kvcache.spec import LayerSpec, dtype_name
 
@@ -60,18 +60,20 @@ def _plan(spec: LayerSpec, kind: int) -> bytes:
 
 def _side(side: Side, kind: int) -> np.ndarray:
     record, fmt = np.zeros((), SIDE), side.format
-    for name in ("dim", "width", "scales_per_row", "scales_at", "statistics_at", "nbytes"):
+    for name in SIDE_LAYOUT:
         record[name] = getattr(side, name)
     plain_reader = functools.partial(native.function, "plain", "key_reader" if side.is_key else "value_reader")
     record["ring_reader"] = plain_reader(kind)
     if not fmt.quantized:
         record["page_reader"] = plain_reader(KINDS.index(fmt.rule))
         return record
-    record["page_reader"] = native.function("packed", "tile_reader", fmt.planes)
+    levels = fmt.book.levels if fmt.book else ()
+    table = bytes(level - levels[0] for level in levels)
+    record["page_reader"] = native.function("packed", "tile_reader", fmt.planes, table)
     record["rotation_block"] = conditioning.rotation_block(side.width)
     record["signs"] = _signs(side.width).ctypes.data
-    record["zero"] = fmt.zero
-    record["limit"] = min(2**15, 2**31 // (max(side.width, PAGE) << fmt.bits)) - 1
+    record["zero"] = -levels[0] if levels else (2**fmt.bits - 1) / 2 if fmt.offset else fmt.zero
+    record["limit"] = min(2**15, 2**31 // (max(side.width, PAGE) << (8 if table else fmt.bits))) - 1
     return record
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from kvcache.formats.layout import PAGE, STRIP
 from kvcache.kernels.cpu.jit.blocking import AT_ONCE, in_blocks
 from kvcache.kernels.cpu.jit.compiler import inlined
+from kvcache.kernels.cpu.jit.lookup import table_reader
 from kvcache.kernels.cpu.jit.memory import Bytes, Ints, as_ints, prefetch
 from kvcache.kernels.cpu.jit.vectors import LANES, Vector, dot_pairs, load, load_words, registers, store
 
@@ -17,9 +18,11 @@ def _lowest_pair(words: Vector, bits: int) -> Vector:
     return words & ((1 << bits) - 1) * 0x10001
 
 
-def tile_reader(planes: tuple[int, ...]) -> Callable[..., None]:
+def tile_reader(planes: tuple[int, ...], table: bytes) -> Callable[..., None]:
+    """If there is a `table`, a code stands for its entry."""
     assert len(planes) <= 2
     low_bits, high_bits, has_high = planes[0], planes[-1], len(planes) == 2
+    look_up = table_reader(table)
 
     @in_blocks
     def multiply(
@@ -41,6 +44,7 @@ def tile_reader(planes: tuple[int, ...]) -> Callable[..., None]:
                     codes = _lowest_pair(low_words >> k * low_bits, low_bits)
                     if has_high:
                         codes |= _lowest_pair(high_words >> k * high_bits, high_bits) << low_bits
+                    codes = look_up(codes)
                     for i in range(count):
                         pair = factors[(first + i) * tiles * _PAIRS + 4 * eighth + k]
                         store(sums + i * LANES, dot_pairs(codes, pair, load(sums + i * LANES)))

@@ -51,6 +51,7 @@ def _round_factors(side: Record, work: Workspace, factors: Floats, pitch: int, c
             store_pairs(as_shorts(work.rounded) + query * count + at, bits_of(whole))
             sums += whole - ROUNDER
         work.slopes[query] = gain / stretch
+        work.shifts[query] = total(sums) * work.slopes[query]
         work.intercepts[query] = -side.zero * total(sums) * work.slopes[query]
 
 
@@ -62,6 +63,13 @@ def _multiply(side: Record, work: Workspace, data: Bytes, start: int, step: int,
 @inlined
 def _product(work: Workspace, query: int, m: int) -> Vector:
     return fma(to_float(load(work.products + query * STRIP + m)), work.slopes[query], work.intercepts[query])
+
+
+@inlined
+def _middles(side: Record, data: Bytes, at: int) -> Vector:
+    """With offsets, the value of the code `side.zero`. Products are taken about it, so that rounding has no bias."""
+    scales, offsets = as_shorts(data + side.scales_at), as_shorts(data + side.offsets_at)
+    return fma(load_float16(scales + at), side.zero, load_float16(offsets + at))
 
 
 @inlined
@@ -89,7 +97,7 @@ def _condition_queries(side: Record, work: Workspace, data: Bytes) -> None:
 @inlined
 def _keep_remainders(side: Record, work: Workspace, factors: Floats, count: int, scale: float) -> bool:
     """Whether rounding was too coarse for any query. If so, such queries' factors become what it lost; the rest, 0."""
-    longest_key = _LARGEST_SCALE * side.zero / 2 * math.sqrt(side.width)
+    longest_key = _LARGEST_SCALE * (1 if side.token_offsets else side.zero / 2) * math.sqrt(side.width)
     coarsest = _SCORE_ERROR / (abs(scale) * longest_key * _ROUNDING_ERROR)
     is_needed = False
     for query in range(work.queries):
@@ -113,6 +121,11 @@ def _add_scores(side: Record, work: Workspace, data: Bytes, block: int, tiles: i
                 token = strip * STRIP + m
                 scores = work.scores + query * PAGE + token
                 store(scores, fma(_product(work, query, m), load_float16(scales + token), load(scores)))
+    for token in range(0, PAGE if side.token_offsets else 0, LANES):
+        middles = _middles(side, data, block * PAGE + token)
+        for query in range(work.queries):
+            scores = work.scores + query * PAGE + token
+            store(scores, fma(middles, work.shifts[query], load(scores)))
 
 
 @compiled
@@ -147,6 +160,11 @@ def add_values(side: Record, work: Workspace, data: Bytes, gain: float, ahead: i
             for token in range(0, PAGE, LANES):
                 store(work.factors + row + token, load(work.scores + row + token) * load_float16(scales + token))
         _round_factors(side, work, work.factors, PAGE, PAGE, gain)
+        for query in range(work.queries if side.token_offsets else 0):
+            shift = splat(0.0)
+            for token in range(0, PAGE, LANES):
+                shift = fma(load(work.scores + query * PAGE + token), _middles(side, data, block * PAGE + token), shift)
+            work.intercepts[query] += total(shift) * gain
         for tile in range(block * tiles, (block + 1) * tiles):
             _multiply(side, work, data, tile, across, _STRIPS, ahead)
             for query in range(work.queries):

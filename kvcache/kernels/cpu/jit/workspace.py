@@ -21,6 +21,7 @@ class Workspace(NamedTuple):
     stretches: Floats  # what the factors were multiplied by before rounding
     slopes: Floats  # with the intercepts, what makes products real again
     intercepts: Floats
+    shifts: Floats  # the product with a row of ones
 
 
 @inlined
@@ -47,4 +48,7 @@ def carve(plan: Record, queries: int, q: Floats) -> Workspace:
     products = rounded + queries * _longest_row(plan) // 2
     stretches = products + queries * STRIP
     slopes, intercepts = stretches + queries, stretches + 2 * queries
-    return Workspace(queries, q, scores, factors, as_ints(rounded), as_ints(products), stretches, slopes, intercepts)
+    shifts = stretches + 3 * queries
+    return Workspace(
+        queries, q, scores, factors, as_ints(rounded), as_ints(products), stretches, slopes, intercepts, shifts
+    )
