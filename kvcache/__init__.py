@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvcache.cache import KVCache
     from kvcache.dryrun import plan
     from kvcache.hf import attach, detach
+    from kvcache.snapshot import Snapshot
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "KVCacheError",
     "KVCacheWarning",
     "SettingsError",
+    "Snapshot",
     "UnsupportedError",
     "attach",
     "detach",
@@ -35,7 +37,7 @@ __all__ = [
 ]
 
 # Importing torch takes seconds, and transformers is optional, so these load on first use.
-_HOMES = {"KVCache": "cache", "attach": "hf", "detach": "hf", "plan": "dryrun"}
+_HOMES = {"KVCache": "cache", "Snapshot": "snapshot", "attach": "hf", "detach": "hf", "plan": "dryrun"}
 _SUBPACKAGES = ("formats", "probes")
 
 

@@ -1,5 +1,6 @@
 """Builds a cache's parts in order: decide, plan, allocate."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -16,9 +17,11 @@ from kvcache.kernels.route import Route, UnavailableError
 from kvcache.layer import Layer
 from kvcache.placement.planner import Planner
 from kvcache.settings import Settings, switched_on
-from kvcache.sizes import describe
+from kvcache.sizes import ceil_div, describe
 from kvcache.spec import LayerSpec
+from kvcache.store import rows
 from kvcache.store.layer import LayerStore
+from kvcache.store.table import table_bytes, upload
 from kvcache.store.tiers import Tier, ordinary, spare_bytes
 from kvcache.tactics import Plan, shares
 from kvcache.tactics.records import RESIDENT
@@ -64,6 +67,8 @@ def judged(
 
 
 class Engine:
+    """The layers of one device. It is made within the budget of any that it is `replacing`."""
+
     def __init__(
         self,
         asked: Settings,
@@ -72,6 +77,7 @@ class Engine:
         dtype: torch.dtype,
         device: torch.device,
         weight_bytes: int,
+        replacing: "Engine | None" = None,
     ) -> None:
         specs_for(asked)  # a bad geometry fails before the log is touched
         op_timing = switched_on("KVCACHE_OP_TIMING")
@@ -93,32 +99,85 @@ class Engine:
             opening.log_settings(log, blueprint)
         self.log = log
         try:
-            self._allocate()
+            self._allocate(replacing)
         except CapacityError as error:
             if log:
                 log.shortage(error)
             raise
         self.memory = partial(_memory, blueprint, self.layers, self.planner.plan.lane_bytes)
         self.recorder = Recorder(log, self.layers, self.planner, self.memory, op_timing) if log else None
-        self._last, self._reviewed = self.layers[-1].store.body, 0
+        self.close = weakref.finalize(self, self.recorder.close if self.recorder else lambda: None)
+        self._last = max(reversed(self.layers), key=lambda layer: layer.spec.window).store.body
+        self._reviewed = 0
 
-    def _allocate(self) -> None:
-        blueprint, tokens = self.blueprint, self.blueprint.settings.max_tokens or 0
+    def _allocate(self, replacing: "Engine | None") -> None:
+        blueprint = self.blueprint
         _check_reservation(blueprint)
-        self.planner = Planner(blueprint, self.log)
+        allowance = blueprint.settings.vram and (
+            replacing.blueprint.transient_bytes if replacing else blueprint.settings.vram
+        )
+        self.planner = Planner(blueprint, self.log, allowance)
+        if replacing:
+            replacing._make_room(blueprint, self.planner.plan)
         try:
             self.layers = [self._layer(index, self.planner.plan) for index in range(len(blueprint.specs))]
             self.planner.start(self.layers, self.route)
-            for layer in self.layers:
-                layer.store.reserve(tokens)
         except MemoryError as error:
             reason = f"There is no memory for the exact tail: {error}"
             raise CapacityError(reason, "Free some, or lower `tail` or the batch size") from None
+
+    def reserve(self) -> None:
+        """Allocates for `max_tokens`."""
+        tokens = self.blueprint.settings.max_tokens or 0
+        try:
+            for layer in self.layers:
+                layer.store.reserve(tokens)
         except CapacityError as error:
             raise CapacityError(f"max_tokens={tokens} does not fit. {error.reason}", error.remedy) from None
+        if self.recorder:
+            self.recorder.log_state()
+        self.review()
+
+    def reordering(self, order: Sequence[int]) -> Callable[[], None]:
+        """Allocates what it takes to reorder the rows. The function that it returns cannot fail."""
+        largest = max(field.nbytes for layer in self.layers for field in layer.store.ring.fields)
+        on_device = torch.empty(len(order), dtype=torch.int64, device=self.blueprint.device)
+        upload(on_device, order)
+        scratch = on_device.new_empty(min(largest, self.blueprint.transient_bytes // 2) // 8).view(torch.uint8)
+
+        def move() -> None:
+            for layer in self.layers:
+                rows.reorder(layer.store, order, on_device, scratch)
+
+        return move
+
+    def copy_rows(self, source: "Engine", order: Sequence[int]) -> None:
+        for new, old in zip(self.layers, source.layers, strict=True):
+            rows.copy(old.store, order, new.store)
+
+    def _make_room(self, new: Blueprint, plan: Plan) -> None:
+        """Spills until the pages fit the new shares, with both engines' exact tails beside them for a moment."""
+        mine, shares_now = self.blueprint, [choice.vram_bytes for choice in plan.by_layer]
+        tables = [table_bytes(layer.store.body.table.capacity, new.batch) for layer in self.layers]
+        limits = [
+            None if share is None else share + new.first_table_bytes - table
+            for share, table in zip(shares_now, tables, strict=True)
+        ]
+        held = mine.fixed_bytes + shares.LANES * self.planner.plan.lane_bytes
+        held += sum(layer.store.body.table.nbytes for layer in self.layers)
+        excess, room = max(held - new.transient_bytes, 0), sum(filter(None, limits))
+        for layer, limit in zip(self.layers, limits, strict=True):
+            bounds = [] if new.most_resident is None else [new.most_resident * layer.spec.slot_bytes]
+            bounds += [] if limit is None else [limit - (ceil_div(excess * limit, room) if room > 0 else excess)]
+            if bounds and not layer.store.body.shrink(min(bounds)):
+                raise CapacityError(
+                    f"vram={describe(mine.settings.vram or 0)} cannot hold the exact tails of {mine.batch} and of "
+                    f"{new.batch} rows at once, as a change of batch size needs",
+                    "Raise `vram`, or make the cache with the batch size that it will have",
+                )
 
     def review(self) -> None:
-        """After the last layer's call, if pages have changed: logs spills, and plans again when it is time."""
+        """After the last call of a step, if pages have changed: logs spills, and plans again when it is time."""
         if self._last.version != self._reviewed:
             self.refresh()
 

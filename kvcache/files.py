@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ def read_object(path: Path) -> dict[str, Any]:
     return found
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes | memoryview]) -> None:
     """A reader sees the old file or the new one, whole."""
     target = Path(os.path.realpath(path))
     if os.path.exists(target) and not target.is_file():
@@ -40,7 +41,7 @@ def write_atomically(path: Path, data: bytes) -> None:
     try:
         with draft.open("xb") as file:
             try:
-                file.write(data)
+                file.writelines([data] if isinstance(data, bytes) else data)
                 file.flush()
                 os.fsync(file.fileno())
                 draft.replace(target)

@@ -1,7 +1,8 @@
 """Checks on the arguments of a step. Kernels take raw addresses, so nothing may pass that does not fit."""
 
 import math
-from numbers import Real
+from collections.abc import Sequence
+from numbers import Integral, Real
 
 import numpy as np
 import torch
@@ -63,6 +64,14 @@ class Expected:
                 raise InputError(f"sink_logits must have one logit a query head, [{heads}], not {_kind(sink_logits)}.")
             sink_logits = sink_logits.detach().to(self.device, torch.float32).contiguous()
         return Scoring(_positive("scale", scale, self._default.scale), _positive("softcap", softcap, 0), sink_logits)
+
+
+def row_numbers(indices: object, batch: int) -> list[int]:
+    rows = indices.tolist() if isinstance(indices, Tensor | np.ndarray) else indices
+    listed = rows if isinstance(rows, Sequence) else ()
+    if listed and all(type(row) is not bool and isinstance(row, Integral) and 0 <= int(row) < batch for row in listed):
+        return [int(row) for row in listed]
+    raise InputError(f"batch_indices must list one or more rows, each from 0 to {batch - 1}, not {rows!r:.80}.")
 
 
 def _positive(name: str, value: float | None, default: float) -> float:

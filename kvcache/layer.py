@@ -13,8 +13,8 @@ from kvcache.kernels import dense, tiled
 from kvcache.kernels.call import Decode, Operands, Scoring
 from kvcache.kernels.route import Route
 from kvcache.spec import DECODE_TOKENS, ENDLESS
+from kvcache.store import padding
 from kvcache.store.layer import Cut, LayerStore
-from kvcache.store.padding import stretches
 from kvcache.store.tokens import Arrivals, Span
 from kvcache.workspace import Workspace
 
@@ -34,16 +34,50 @@ class Layer:
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, real: np.ndarray | None, scoring: Scoring, want_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
-        store, (batch, heads, tokens, _) = self.store, q.shape
+        store, tokens = self.store, q.shape[2]
         if self.decode and real is None and tokens <= DECODE_TOKENS and store.seen + tokens <= store.ready_until:
-            out = q.new_empty((batch, heads, tokens, self.spec.layout.v.dim))
-            lse = q.new_empty((batch, heads, tokens), dtype=torch.float32) if want_lse else None
-            self.decode(0, q, k, v, out, lse, scoring)
-            store.advance(self._rows, tokens)
-            store.seen += tokens
-            return out, lse
+            result = self.launch(q, k, v, scoring, want_lse)
+            self.count(tokens)
+            return result
         with self._plain_torch():
             return self._first_prompt(q, k, v, real, scoring) or self._any_step(q, k, v, real, scoring, want_lse)
+
+    def peek(
+        self, q: Tensor, k: Tensor, v: Tensor, real: np.ndarray | None, scoring: Scoring, want_lse: bool
+    ) -> tuple[Tensor, Tensor | None] | None:
+        """What `attend` would return, with nothing kept. None if it takes an `attend` and a rollback."""
+        store, tokens = self.store, q.shape[2]
+        if real is None and self._prefills(tokens):
+            with self._plain_torch():
+                return self._first_prompt(q, k, v, None, scoring, keep=False) or self._glance(q, k, v, scoring)
+        if not self.decode or real is not None or tokens > DECODE_TOKENS:
+            return None
+        if store.seen + tokens > store.ready_until:
+            store.expire()
+            self.prepare(tokens)
+        if store.seen + tokens > store.ready_until:
+            return None
+        store.note_overwritten(tokens)
+        return self.launch(q, k, v, scoring, want_lse, keep=False)
+
+    def launch(
+        self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, want_lse: bool, keep: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
+        """The device's part of a decode step whose pages are sealed. A graph can capture it."""
+        assert self.decode
+        batch, heads, tokens, _ = q.shape
+        out = q.new_empty((batch, heads, tokens, self.spec.layout.v.dim))
+        lse = q.new_empty((batch, heads, tokens), dtype=torch.float32) if want_lse else None
+        lengths = None if keep else self.store.lengths.clone()
+        self.decode(0, q, k, v, out, lse, scoring)
+        if lengths is not None:
+            self.store.lengths.copy_(lengths)
+        return out, lse
+
+    def count(self, tokens: int) -> None:
+        """The host's part."""
+        self.store.advance(self._rows, tokens)
+        self.store.seen += tokens
 
     def append(self, k: Tensor, v: Tensor, real: np.ndarray | None) -> None:
         with self._plain_torch():
@@ -51,6 +85,7 @@ class Layer:
                 self._extend(rows, Arrivals(None, k, v).part(rows, tokens))
 
     def prepare(self, tokens: int) -> None:
+        self._check_length(tokens)
         with self._plain_torch():
             self.store.prepare(self._rows, tokens)
         self.store.settle()
@@ -80,11 +115,15 @@ class Layer:
         with torch.no_grad(), torch.autocast(self.store.device.type, enabled=False):
             yield
 
+    def _check_length(self, tokens: int) -> None:
+        if self.store.seen + tokens > ENDLESS:
+            raise CapacityError(f"A cache counts up to {ENDLESS:,} tokens", "Call reset() and start a new sequence")
+
     def _prefills(self, tokens: int) -> bool:
         return tokens > DECODE_TOKENS and not self.spec.invariant
 
     def _first_prompt(
-        self, q: Tensor, k: Tensor, v: Tensor, real: np.ndarray | None, scoring: Scoring
+        self, q: Tensor, k: Tensor, v: Tensor, real: np.ndarray | None, scoring: Scoring, keep: bool = True
     ) -> dense.Partial | None:
         """With nothing stored, attention is one fused call whose output is the result: no tiles, no merge."""
         tokens = q.shape[2]
@@ -97,9 +136,16 @@ class Layer:
         if not self._workspace.holds(4 * q.shape[:3].numel() + (kernel is dense.efficient) * 2 * v.nbytes):
             return None
         result = kernel(q, k, v, True, scoring.scale)
-        for rows, _ in self._runs(None, tokens):
+        for rows, _ in self._runs(None, tokens) if keep else ():
             self.store.extend(rows, Arrivals(q, k, v))
         return result
+
+    def _glance(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        out, lse = q.new_empty((*q.shape[:3], self.spec.layout.v.dim)), q.new_empty(q.shape[:3], dtype=torch.float32)
+        self.store.expire()
+        self.prepare(1)
+        self._tiled(0, q, k, v, out, lse, scoring)
+        return out, lse
 
     def _any_step(
         self, q: Tensor, k: Tensor, v: Tensor, real: np.ndarray | None, scoring: Scoring, want_lse: bool
@@ -113,19 +159,21 @@ class Layer:
                 step(rows.start, q[index], k[index], v[index], out[index], None if lse is None else lse[index], scoring)
                 if step is self.decode:
                     self.store.advance(rows, tokens.stop - tokens.start)
+                else:
+                    self._extend(rows, Arrivals(q, k, v).part(rows, tokens))
         return out, lse
 
     def _runs(self, real: np.ndarray | None, tokens: int) -> Iterator[tuple[slice, slice]]:
         """The (rows, tokens) blocks of a call that hold no padding. Once they are stored, it closes the call."""
         store = self.store
-        if store.seen + tokens > ENDLESS:
-            raise CapacityError(f"A cache counts up to {ENDLESS:,} tokens", "Call reset() and start a new sequence")
+        self._check_length(tokens)
         store.expire()
         if real is None:
             yield self._rows, slice(0, tokens)
         else:
-            store.padding.record(store.seen, real)
-            yield from ((slice(row, row + 1), run) for row, flags in enumerate(real) for run in stretches(flags))
+            store.gaps = [padding.with_more(gaps, store.seen, real[row]) for row, gaps in enumerate(store.gaps)]
+            for row, flags in enumerate(real):
+                yield from ((slice(row, row + 1), run) for run in padding.stretches(flags))
         store.seen += tokens
         store.settle()
 
@@ -155,7 +203,6 @@ class Layer:
             one, start = slice(index, index + 1), store.counts[row]
             past, own = partial(store.visible, row, start), Span(start, k[one], v[one])
             tiled.attend(self._tiling, q[one], own, past, scoring, out[one], None if lse is None else lse[one])
-        self._extend(slice(first_row, first_row + len(q)), Arrivals(q, k, v))
 
     def _extend(self, rows: slice, new: Arrivals) -> None:
         if len(set(self.store.counts[rows])) == 1:

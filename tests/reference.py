@@ -104,6 +104,6 @@ class Checked:
         for values, earlier in zip(coded, before, strict=True):  # a window may have moved past them since
             values[:, :start] = torch.where(values[:, :start].isnan(), earlier, values[:, :start])
         if q.shape[1] > 16 or self.cache.route == "generic":  # tiles hold the route's dtype
-            coded = [x.to(self.cache._engine.route.tile_dtype).float() for x in coded]
+            coded = [x.to(self.cache._stack.engines[0].route.tile_dtype).float() for x in coded]
         k, v = (torch.cat([exact, lossy.nan_to_num()], 1) for exact, lossy in zip(true, coded, strict=True))
         return attention(q, k, v, torch.cat([seen & ~sealed, sealed], 1), **scoring)

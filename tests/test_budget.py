@@ -34,7 +34,7 @@ def test_the_oldest_pages_are_the_ones_on_the_host():
     for count in (400, 300, 1, 300):
         cache.append(0, *tokens(cache, count)[1:])
     body = cache._layers[0].store.body
-    on_host = [any(slot.slab is slab for slab in body.host.slabs) for slot in body.rows[0].values()]
+    on_host = [id(page.slot.slab) in body.host.slabs for page in body.rows[0].values()]
     assert on_host == [True] * 3 + [False] * 3
 
 
@@ -86,8 +86,8 @@ def test_growth_moves_no_page_and_wastes_under_one_percent():
     for _ in range(8):
         cache.append(0, *step)
         pages = cache._layers[0].store.body.rows[0]
-        assert [slot.address for slot in pages.values()][: len(addresses)] == addresses
-        addresses = [slot.address for slot in pages.values()]
+        assert [page.slot.address for page in pages.values()][: len(addresses)] == addresses
+        addresses = [page.slot.address for page in pages.values()]
         assert cache.memory().vram - empty < 1.01 * len(pages) * cache.specs[0].slot_bytes
 
 
@@ -159,7 +159,7 @@ def test_an_allocator_that_refuses_to_pin(device, monkeypatch):
     with pytest.raises(CapacityError, match=r"a further 35.5 KiB was refused, as pinning it failed \(cudaError"):
         cache.feed(300)
     cache.feed(1)
-    assert isinstance(cache.cache._engine.route, CudaRoute)
+    assert isinstance(cache.cache._stack.engines[0].route, CudaRoute)
 
 
 @pytest.mark.parametrize("device", ["harness"], indirect=True)
@@ -167,7 +167,7 @@ def test_close_frees_the_host_tier_at_once(device, monkeypatch):
     monkeypatch.setattr(HarnessRoute, "driver_type", Pinner)
     cache = KVCache(**SMALL, device=device, vram=least_vram(device=device))
     cache.attend(0, *tokens(cache, 900))
-    (slab,) = cache._engine.route._driver.slabs
+    (slab,) = cache._stack.engines[0].route._driver.slabs
     gc.disable()
     try:
         cache.close()

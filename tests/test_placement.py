@@ -56,7 +56,7 @@ def test_staged_pages_are_read_from_the_lane():
     step = tokens(cache, 1)
     want = cache.attend(0, *step)
     cache.truncate(1001)
-    for slab in cache._layers[0].store.body.host.slabs:
+    for slab in cache._layers[0].store.body.host.slabs.values():
         slab.zero_()
     assert torch.equal(cache.attend(0, *step), want)
 
@@ -88,7 +88,7 @@ def test_each_layer_is_copied_once_a_step_and_ahead_of_its_turn(monkeypatch):
     monkeypatch.setattr(staged, "Lane", LateLane)
     cache = staged_cache("cpu", 5, pages=30)
     same_bits(cache, (900, 1))
-    lanes, step = cache._engine.planner._lanes, tokens(cache, 1)
+    lanes, step = cache._stack.engines[0].planner._lanes, tokens(cache, 1)
     before = sum(lane.filled for lane in lanes)
     for layer in range(5):
         assert lanes[layer % 2].queued
@@ -167,8 +167,8 @@ def test_auto_follows_the_plan_as_the_cache_spills_grows_and_is_cut(device, monk
         ("growth", STAGED),
         ("cut", RESIDENT),
     ]
-    assert all(lane.filled for lane in cache._engine.planner._lanes)
-    assert cache.plan == select(cache._engine.planner.situation())
+    assert all(lane.filled for lane in cache._stack.engines[0].planner._lanes)
+    assert cache.plan == select(cache._stack.engines[0].planner.situation())
 
 
 def test_pages_come_back_from_the_host_after_a_cut(device):
@@ -177,7 +177,7 @@ def test_pages_come_back_from_the_host_after_a_cut(device):
     before = cache.cache.read(0)[1][:, :, :640]
     cache.cache.truncate(800)
     assert [(choice.vram_pages, choice.host_pages) for choice in cache.cache.plan.choices] == [(4, 1)]
-    assert cache.cache._layers[0].store.body.on_host() == [(0, 0)]
+    assert [page.number for page in cache.cache._layers[0].store.body.far] == [0]
     assert torch.equal(cache.cache.read(0)[1][:, :, :640], before)
 
 

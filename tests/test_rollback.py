@@ -1,11 +1,10 @@
 """Cuts, windows, and calls that fail halfway."""
 
-import copy
 
 import pytest
 import torch
 
-from kvcache import CapacityError, InputError, KVCache, UnsupportedError
+from kvcache import CapacityError, InputError, KVCache
 from kvcache.formats import pages
 from kvcache.store.ring import Ring
 from tests.memory import vram_for
@@ -193,8 +192,3 @@ def test_atomic_refuses_what_it_could_not_undo():
             cache.truncate(3)
     twin.attend(0, *step)
     assert_same_future(cache, twin)
-
-
-def test_a_copy_is_refused_since_it_would_share_addresses():
-    with pytest.raises(UnsupportedError, match="cannot be copied"):
-        copy.deepcopy(KVCache(**SMALL, device="cpu"))

@@ -65,6 +65,17 @@ class Spill(Event, tag="spill", frozen=True):
     bytes: Count
 
 
+class Cut(Event, tag="cut", frozen=True):
+    tokens: Count
+    removed: Count
+    inexact: tuple[tuple[Count, Count, Count], ...]
+
+
+class Graph(Event, tag="graph", frozen=True):
+    tokens: Count
+    step_tokens: Count
+
+
 class Memory(Event, tag="memory", frozen=True):
     tokens: Count
     vram: Count

@@ -34,6 +34,8 @@ def explain(run: Run, margin: Margin) -> Iterator[Section]:
         "probe": _probes(run),
         "plan": map(_decision, run.decisions.values()),
         "spill": _spills(run),
+        "cut": _cuts(run),
+        "graph": _graphs(run),
         "memory": _memory(run),
         "timing": _timings(run, margin),
         "op_timing": _op_timings(run),
@@ -191,6 +193,26 @@ def _spills(run: Run) -> Iterator[Section]:
     if rows:
         columns = ["Layers", "Tokens", "Pages", "Size"]
         yield Section("Spills", [f"When each layer first had pages on the host.{note}"], columns, rows, columns[1:])
+
+
+def _cuts(run: Run) -> Iterator[Section]:
+    some, note = _some(run, [(cut, span) for cut in run.cuts for span in cut.inexact], "cut")
+    rows = [
+        Row([f"{cut.tokens:,}", f"{cut.removed:,}", str(row), f"{start:,} to {stop - 1:,}"])
+        for cut, (row, start, stop) in some
+    ]
+    if rows:
+        columns = ["Tokens left", "Removed", "Row", "No longer exact"]
+        line = f"Cuts so deep that the new tail came back from its coded form.{note}"
+        yield Section("Deep cuts", [line], columns, rows, columns, tone=WARNING)
+
+
+def _graphs(run: Run) -> Iterator[Section]:
+    if run.graphs:
+        sizes = words.spans({graph.step_tokens for graph in run.graphs})
+        yield Section(
+            "Graphs", [f"From {count(run.graphs[0].tokens, 'token')} on, graphs replay steps of size {sizes}."]
+        )
 
 
 def _memory(run: Run) -> Iterator[Section]:

@@ -14,6 +14,7 @@ from kvcache.kernels.call import Decode
 from kvcache.layer import Layer
 from kvcache.placement.planner import Planner
 from kvcache.stopwatch import Stopwatch
+from kvcache.store.layer import Cut
 from kvcache.tactics import select
 
 _SAMPLES = 4  # steps in a row are timed, from step 4, 16, 64 and so on
@@ -35,7 +36,7 @@ class Recorder:
         self._expected: dict[int, tuple[tuple[int, ...], int, str, float]] = {}
         self._samples: list[tuple[int, Interval]] = []
         self._spilled: set[int] = set()
-        self._log_state()
+        self._logged_tokens = 0
 
     @contextmanager
     def call(self, index: int, operation: str, tokens: int) -> Iterator[None]:
@@ -45,14 +46,36 @@ class Recorder:
         if step and decode and _sampled(self._steps[index]) and not self._watches:
             self._expected = self._expected or self._predict()
             layer.decode = partial(self._time, index, decode)
-        elif self._expected and all(sample.ready() for _, sample in self._samples):
-            self._log_timing()
+        else:
+            self._collect()
         try:
             with self._watches[index].running(operation) if self._watches else nullcontext():
                 yield
         finally:
             layer.decode = decode
         self._steps[index] += step
+
+    def wants_eager(self, tokens: int) -> bool:
+        """Whether it will time the next step, which it cannot do inside a graph."""
+        return bool(self._watches) or (tokens == 1 and _sampled(self._steps[-1]))
+
+    def replayed(self, tokens: int) -> None:
+        """A step that made no calls."""
+        self._steps = [steps + (tokens == 1) for steps in self._steps]
+        self._collect()
+
+    def cut(self, before: int, cuts: Sequence[Cut]) -> None:
+        """Tells of tokens that have come back from the body."""
+        spans = defaultdict[int, list[int]](list)
+        for row, start, fields in (span for cut in cuts for span in cut.spans):
+            spans[row] += start, start + fields[0].shape[2]
+        if spans:
+            inexact = [[row, min(ends), max(ends)] for row, ends in sorted(spans.items())]
+            self._log.write("cut", tokens=self._tokens, removed=before - self._tokens, inexact=inexact)
+
+    def _collect(self) -> None:
+        if self._expected and all(sample.ready() for _, sample in self._samples):
+            self._log_timing()
 
     def _time(self, index: int, decode: Decode, *arguments: Any) -> None:
         """The launch alone, which is what probes time: no sealing, and little Python."""
@@ -73,11 +96,11 @@ class Recorder:
             self._log.write("spill", layer=index, tokens=store.seen, pages=pages, bytes=pages * store.spec.slot_bytes)
         self._spilled = set(spills) if 2 * self._tokens < self._logged_tokens else self._spilled.union(spills)
         if first or not self._logged_tokens / 2 <= self._tokens < _MEMORY_GROWTH * self._logged_tokens:
-            self._log_state()
+            self.log_state()
 
     def close(self) -> None:
         self._log_timing()
-        self._log_state()
+        self.log_state()
         self._log.write("close", tokens=self._tokens)
 
     @property
@@ -109,7 +132,7 @@ class Recorder:
             )
         self._expected, self._samples = {}, []
 
-    def _log_state(self) -> None:
+    def log_state(self) -> None:
         self._logged_tokens = self._tokens
         self._log.write("memory", tokens=self._tokens, **self._memory()._asdict())
         for index, watch in enumerate(self._watches or ()):

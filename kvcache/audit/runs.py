@@ -57,6 +57,8 @@ class Run:
     decisions: dict[tuple[tuple[int, ...], str], Decision] = field(default_factory=dict)  # the latest last
     choices: tuple[Choice, ...] = ()  # of the latest plan, for every layer
     spills: list[events.Spill] = field(default_factory=list)
+    cuts: list[events.Cut] = field(default_factory=list)
+    graphs: list[events.Graph] = field(default_factory=list)
     memory: list[events.Memory] = field(default_factory=list)
     timings: list[events.Timing] = field(default_factory=list)
     op_timings: dict[int, events.OpTiming] = field(default_factory=dict)  # running totals, so the latest of a layer
@@ -82,6 +84,10 @@ class Run:
                 self._add_plan(event)
             case events.Spill():
                 self.spills.append(event)
+            case events.Cut():
+                self.cuts.append(event)
+            case events.Graph():
+                self.graphs.append(event)
             case events.Memory():
                 self.memory.append(event)
             case events.Timing():

@@ -10,6 +10,8 @@ EVENTS = {
     "probe": ("kind", "subject", "fixed_ms", "gb_per_s", "reason", "points"),
     "plan": ("trigger", "selector", "situation", "plan"),
     "spill": ("layer", "tokens", "pages", "bytes"),
+    "cut": ("tokens", "removed", "inexact"),
+    "graph": ("tokens", "step_tokens"),
     "memory": ("tokens", "vram", "host", "dense"),
     "timing": ("layers", "tokens", "tactic", "predicted_ms", "measured_ms", "samples"),
     "op_timing": ("layer", "tokens", "calls", "ms"),

@@ -64,7 +64,7 @@ class Log:
         else:
             self._logger = _json_lines(structlog.PrintLogger(sys.stderr)) if destination is None else destination
         self._run = uuid.uuid4().hex[:12]
-        self._remedies: set[str] = set()
+        self._said: set[tuple[str, object]] = set()
         self._probes: set[Probe] = set()
 
     def write(self, event: str, **fields: Any) -> None:
@@ -75,12 +75,15 @@ class Log:
         except Exception as error:
             mention(f"The audit log is missing events ({summary(error)}). Decoding goes on. Check its disk or logger.")
 
+    def once(self, event: str, key: object, **fields: Any) -> None:
+        """However often a caller tries again."""
+        if (event, key) not in self._said:
+            self._said.add((event, key))
+            self.write(event, **fields)
+
     def shortage(self, error: CapacityError) -> None:
-        """Once, however often a caller tries again."""
-        if error.remedy not in self._remedies:
-            self._remedies.add(error.remedy)
-            reason = error.reason[:1].lower() + error.reason[1:]
-            self.write("decline", what="to take more memory", reason=reason, remedy=error.remedy)
+        reason = error.reason[:1].lower() + error.reason[1:]
+        self.once("decline", error.remedy, what="to take more memory", reason=reason, remedy=error.remedy)
 
     def plan(self, trigger: str, situation: Situation, plan: Plan) -> None:
         for probe in situation.probes:

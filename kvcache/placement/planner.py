@@ -32,13 +32,15 @@ def kinds_for(route: str) -> tuple[str, ...]:
 class Planner:
     """It is made before the layers, since they are built to its first plan."""
 
-    def __init__(self, blueprint: Blueprint, log: Log | None) -> None:
+    def __init__(self, blueprint: Blueprint, log: Log | None, allowance: int | None) -> None:
         self._blueprint, self._log = blueprint, log
         self._layers: Sequence[Layer] = ()
         self._lanes: list[staged.Lane] = []
+        self._passengers: list[staged.Passenger] = []
+        self.arrangement = 0  # counts changes to the work of a step, which a graph must be captured again for
         self._probes: list[Probe] = []
         self._pages, self._spilled = 0, False
-        self.plan = self._plan("start", blueprint.settings.vram)
+        self.plan = self._plan("start", allowance)
         blueprint.check_lanes(self.plan)
 
     def start(self, layers: Sequence[Layer], route: Route) -> None:
@@ -59,6 +61,16 @@ class Planner:
         return self._blueprint.situation(tokens, self._probes, observed)
 
     def review(self) -> None:
+        """After pages have changed."""
+        self._replan()
+        self.arrangement += sum(passenger.follow() for passenger in self._passengers)
+
+    def clear_lanes(self) -> None:
+        """Before a graph uses them."""
+        for lane in self._lanes:
+            lane.clear()
+
+    def _replan(self) -> None:
         """Plans again if the cache has spilled for the first time, or changed much in size."""
         bodies = [layer.store.body for layer in self._layers]
         pages, spilled = sum(body.pages for body in bodies), any(body.host_pages for body in bodies)
@@ -93,9 +105,11 @@ class Planner:
     def _restage(self) -> None:
         chosen = []
         for layer, tactic in zip(self._layers, self.plan.tactics, strict=True):
+            layer.store.body.mirror, layer.decode = {}, layer.native
             layer.store.body.publish()
-            layer.decode = layer.native
             if tactic == STAGED and layer.native:
-                chosen.append((layer, (layer.store.body, layer.native)))
-        for (layer, _), step in zip(chosen, staged.staged([pair for _, pair in chosen], self._lanes), strict=True):
-            layer.decode = step
+                chosen.append((layer, layer.native))
+        self._passengers = staged.board([layer.store.body for layer, _ in chosen], self._lanes)
+        for index, (layer, decode) in enumerate(chosen):
+            layer.decode = staged.around(decode, self._passengers, index)
+        self.arrangement += 1

@@ -49,14 +49,13 @@ class SplitDecoder:
     def _draw_borders(self) -> None:
         """A row's border is the page after its leading run of host pages. Any host page past it is read in place."""
         body = self._store.body
-        far = set(body.on_host())
         borders = [
-            next((number for number in pages if (row, number) not in far), max(pages, default=-1) + 1)
-            for row, pages in enumerate(body.rows)
+            next((number for number, page in pages.items() if page.resident), max(pages, default=-1) + 1)
+            for pages in body.rows
         ]
         for target in self._borders:
             upload(target, borders)
         if self._table.capacity != body.table.capacity:
             self._table.resize(body.table.capacity)
-        self._table.publish(body.rows)
+        self._table.publish(body.slots())
         self._version = body.version

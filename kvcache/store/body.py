@@ -1,12 +1,17 @@
-"""One layer's sealed pages: the newest in VRAM, the oldest on the host."""
+"""One layer's sealed pages: the newest in VRAM, the oldest on the host.
 
+Rows share pages, and so do a cache and its forks. A page that two caches hold stays where it is, so neither
+ever has to tell the other anything. It counts against the budget of each.
+"""
+
+import heapq
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
-from operator import itemgetter
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
+from kvcache import interrupts
 from kvcache.errors import CapacityError
 from kvcache.sizes import describe, power_of_two
 from kvcache.stopwatch import timed
@@ -15,7 +20,22 @@ from kvcache.store.tiers import Pool, Slot, Tier
 
 PageId = tuple[int, int]  # (row, page number)
 
-_age = itemgetter(1)  # lower is older
+_age = attrgetter("number")  # lower is older
+
+
+class Page:
+    __slots__ = ("bodies", "number", "resident", "slot")
+    slot: Slot
+    resident: bool
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.bodies = 0  # that hold it. With none, it has no slot.
+
+    def release(self) -> None:
+        self.bodies -= 1
+        if not self.bodies:
+            self.slot.give_back()
 
 
 def runs(slots: Sequence[Slot]) -> Iterator[tuple[slice, Tensor]]:
@@ -29,29 +49,28 @@ def runs(slots: Sequence[Slot]) -> Iterator[tuple[slice, Tensor]]:
 
 class Body:
     def __init__(self, batch: int, slot_bytes: int, vram: Tier, host: Tier) -> None:
+        self.near, self.far = dict[Page, int](), dict[Page, int]()  # by tier, with the number of rows that read each
         self.device, self.slot_bytes = vram.device, slot_bytes
         self.vram, self.host = Pool(vram, slot_bytes), Pool(host, slot_bytes)
-        self.rows: list[dict[int, Slot]] = [{} for _ in range(batch)]
+        self.rows: list[dict[int, Page]] = [{} for _ in range(batch)]  # oldest first
         self.table = PageTable(batch, self.device)
-        self.vram.held = self.table.nbytes
-        self._resident: dict[PageId, None] = {}  # oldest first
+        self.vram.overhead = self.table.nbytes
+        self.mirror: Mapping[int, int] = {}  # kernels read the slots at these addresses from copies at others
         self.version = 0  # counts changes to the pages
         self._ordered = self.device.type == "cuda"  # whether copies may be queued on the stream
 
+    def __del__(self) -> None:
+        for page in (*self.near, *self.far):
+            page.release()
+
     @property
     def pages(self) -> int:
+        """A shared page counts once for each row that reads it, here and in `host_pages`."""
         return sum(map(len, self.rows))
 
     @property
     def host_pages(self) -> int:
-        return self.pages - len(self._resident)
-
-    def on_host(self) -> list[PageId]:
-        pages = ((row, number) for row, numbers in enumerate(self.rows) for number in numbers)
-        return [page for page in pages if page not in self._resident]
-
-    def slot(self, page: PageId) -> Slot:
-        return self.rows[page[0]][page[1]]
+        return sum(self.far.values())
 
     def reserve(self, count: int, span: int) -> None:
         """Makes sure that `count` more pages fit, and that a row can span `span` pages."""
@@ -59,55 +78,125 @@ class Body:
             self._grow_table(power_of_two(span))
         self._reserve_host(self.vram.reserve(count))
 
-    def add(self, pages: Sequence[PageId]) -> None:
-        """Gives slots to new pages, and spills the oldest to make room. Call `reserve` first."""
-        pages = sorted(pages, key=_age)
-        overflow = max(len(pages) - len(self.vram.free), 0)
-        spilled = list(islice(self._resident, overflow))
-        self._spill(spilled)
-        for index, (row, number) in enumerate(pages):
-            resident = index >= overflow - len(spilled)
-            self.rows[row][number] = (self.vram if resident else self.host).free.popleft()
-            if resident:
-                self._resident[row, number] = None
+    @interrupts.deferred()
+    def add(self, entries: Sequence[tuple[int, Page]]) -> None:
+        """Gives pages to rows. Those with no slot get one, and the oldest spill to make room. Call `reserve` first."""
+        new = sorted(dict.fromkeys(page for _, page in entries if not page.bodies), key=_age)
+        overflow = max(len(new) - len(self.vram.free), 0)
+        spilled = heapq.nsmallest(overflow, (page for page in self.near if self._frees_a_slot(page)), key=_age)
+        for page in spilled:
+            self._move(page)
+        for index, page in enumerate(new):
+            page.resident = index >= overflow - len(spilled)
+            page.slot = self._pool(page).free.popleft()
+        for row, page in entries:
+            self._hold(page)
+            self.rows[row][page.number] = page
         self.publish()
 
     @timed("copy")
-    def write(self, pages: Sequence[PageId], data: Tensor) -> None:
-        for part, memory in runs([self.slot(page) for page in pages]):
-            memory.copy_(data[part], non_blocking=self._ordered)
+    def write(self, pages: Sequence[Page], data: Tensor) -> None:
+        for part, memory in runs([page.slot for page in pages]):
+            memory.copy_(data[part], non_blocking=self._ordered and data.is_cuda)
 
     @timed("copy")
-    def fetch(self, row: int, numbers: range) -> Tensor:
-        """A copy on the device of some pages of a row: uint8 [pages, slot bytes]."""
-        data = torch.empty(len(numbers), self.slot_bytes, dtype=torch.uint8, device=self.device)
-        for part, memory in runs([self.rows[row][number] for number in numbers]):
+    def fetch(self, pages: Sequence[Page]) -> Tensor:
+        """A copy on the device: uint8 [pages, slot bytes]."""
+        data = torch.empty(len(pages), self.slot_bytes, dtype=torch.uint8, device=self.device)
+        for part, memory in runs([page.slot for page in pages]):
             data[part].copy_(memory, non_blocking=self._ordered)
         return data
 
     def drop(self, row: int, numbers: Sequence[int]) -> None:
-        for number in numbers:
-            pool = self.vram if (row, number) in self._resident else self.host
-            self._resident.pop((row, number), None)
-            pool.free.append(self.rows[row].pop(number))
+        if numbers:
+            with interrupts.deferred():
+                for number in numbers:
+                    self._let_go(self.rows[row].pop(number))
 
+    def adopt(self, rows: Sequence[dict[int, Page]]) -> None:
+        """Makes each row read these pages in place of its own. The table must be large enough."""
+        changed = [(row, dict(pages)) for row, pages in enumerate(rows) if pages != self.rows[row]]
+        if not changed:
+            return
+        leaving = list[Page]()
+        for row, pages in changed:
+            old, new = set(self.rows[row].values()), set(pages.values())
+            for page in new - old:
+                self._hold(page)
+            leaving += sorted(old - new, key=_age)
+            self.rows[row] = pages
+        for page in leaving:
+            self._let_go(page)
+        self.promote()
+
+    @interrupts.deferred()
+    def inherit(self, old: "Body") -> None:
+        """Takes over the pools of a body that is at its end, and whose pages it has adopted."""
+        for row, pages in enumerate(old.rows):
+            old.drop(row, list(pages))
+        for mine, theirs, held in ((self.vram, old.vram, self.near), (self.host, old.host, self.far)):
+            theirs.tier, theirs.overhead = mine.tier, mine.overhead
+            theirs.borrowed = sum(page.slot.pool() is not theirs for page in held)
+        self.vram, self.host = old.vram, old.host
+        self.vram.reserve(len(self.far))
+        self.promote()
+
+    @interrupts.deferred()
     def promote(self) -> None:
-        """Brings the newest host pages back into any slots that a cut has freed in VRAM."""
-        count = min(len(self.vram.free), self.host_pages)
-        for page in sorted(self.on_host(), key=_age, reverse=True)[:count]:
-            self._move(page, self.host, self.vram)
-            self._resident[page] = None
+        """Brings the newest host pages back into any free slots in VRAM, and publishes."""
+        for page in heapq.nlargest(len(self.vram.free), (page for page in self.far if page.bodies == 1), key=_age):
+            self._move(page)
+        self.publish()
+
+    @interrupts.deferred()
+    def shrink(self, nbytes: int) -> bool:
+        """Spills until no more than this is held in VRAM, the table aside. False if it cannot."""
+        while self.vram.held - self.vram.overhead > nbytes:
+            borrowed = [page for page in self.near if page.slot.pool() is not self.vram]
+            slab = min(self.vram.slabs.values(), key=len, default=None)
+            if slab is None and not borrowed:
+                return False
+            tenants = [page for page in self.near if page.slot.slab is slab] or borrowed[: slab is None]
+            self._reserve_host(len(tenants))
+            for page in tenants:
+                self._move(page)
+            self.publish()
+            if slab is not None:
+                self.vram.release(slab)
+        return True
 
     def publish(self) -> None:
-        """Call it after any change that a kernel must see. It also puts the pages in order, oldest first."""
-        self.rows = [dict(sorted(pages.items(), key=itemgetter(0))) for pages in self.rows]
-        self._resident = dict.fromkeys(sorted(self._resident, key=_age))
+        """Call it after any change that a kernel must see."""
         self.version += 1
-        self.table.publish(self.rows)
+        self.table.publish(self.slots(), self.copies())
 
-    def redirect(self, copies: Mapping[PageId, int]) -> None:
-        """Until the pages next change, kernels read these ones at other addresses."""
-        self.table.publish(self.rows, copies)
+    def slots(self) -> list[dict[int, Slot]]:
+        return [{n: page.slot for n, page in pages.items()} for pages in self.rows]
+
+    def copies(self) -> dict[PageId, int]:
+        m = self.mirror
+        return {(r, n): m[p.slot.address] for r, x in enumerate(self.rows) for n, p in x.items() if p.slot.address in m}
+
+    def _pool(self, page: Page) -> Pool:
+        return self.vram if page.resident else self.host
+
+    def _frees_a_slot(self, page: Page) -> bool:
+        return page.bodies == 1 and page.slot.pool() is self.vram
+
+    def _hold(self, page: Page, rows: int = 1) -> None:
+        held, pool = self.near if page.resident else self.far, self._pool(page)
+        if page not in held:
+            page.bodies += 1
+            pool.borrowed += page.slot.pool() is not pool
+        held[page] = held.get(page, 0) + rows
+
+    def _let_go(self, page: Page, rows: int = 1) -> None:
+        held, pool = self.near if page.resident else self.far, self._pool(page)
+        held[page] -= rows
+        if not held[page]:
+            del held[page]
+            pool.borrowed -= page.slot.pool() is not pool
+            page.release()
 
     def _reserve_host(self, count: int) -> None:
         if missing := self.host.reserve(count):
@@ -117,32 +206,25 @@ class Body:
                 "Raise `vram` or `host`, choose narrower formats, or set a `window`",
             )
 
-    def _spill(self, pages: Sequence[PageId]) -> None:
-        for page in pages:
-            self._move(page, self.vram, self.host)
-            del self._resident[page]
-
     @timed("copy")
-    def _move(self, page: PageId, old: Pool, new: Pool) -> None:
-        source, target = self.slot(page), new.free[0]
-        target.slab[target.place].copy_(source.slab[source.place], non_blocking=self._ordered)
-        self.rows[page[0]][page[1]] = new.free.popleft()
-        old.free.append(source)
+    def _move(self, page: Page) -> None:
+        """To a free slot of the other tier. If another cache holds the page too, this one moves a copy."""
+        pool, source = self.host if page.resident else self.vram, page.slot
+        pool.free[0].slab[pool.free[0].place].copy_(source.slab[source.place], non_blocking=self._ordered)
+        readers = [pages for pages in self.rows if pages.get(page.number) is page]
+        self._let_go(page, len(readers))
+        moved = Page(page.number) if page.bodies else page
+        moved.slot, moved.resident = pool.free.popleft(), pool is self.vram
+        self._hold(moved, len(readers))
+        for pages in readers:
+            pages[page.number] = moved
 
     def _grow_table(self, capacity: int) -> None:
         """The table counts against the budget too, so a full pool gives up slabs for it."""
-        extra = table_bytes(capacity, len(self.rows)) - self.table.nbytes
-        while self.vram.tier.limit is not None and self.vram.tier.room(self.vram.held) < extra:
-            if not self.vram.slabs:
-                raise CapacityError(
-                    f"A layer's page table needs {describe(extra)} more of `vram` at this length", "Raise `vram`"
-                )
-            slab = min(self.vram.slabs, key=len)
-            tenants = [page for page in self._resident if self.slot(page).slab is slab]
-            self._reserve_host(len(tenants))
-            self._spill(tenants)
-            self.publish()
-            self.vram.release(slab)
+        nbytes, limit = table_bytes(capacity, len(self.rows)), self.vram.tier.limit
+        if limit is not None and not self.shrink(limit - nbytes):
+            extra = describe(nbytes - self.table.nbytes)
+            raise CapacityError(f"A layer's page table needs {extra} more of `vram` at this length", "Raise `vram`")
         self.table.resize(capacity)
-        self.vram.held += extra
+        self.vram.overhead = nbytes
         self.publish()

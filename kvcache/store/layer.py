@@ -13,8 +13,9 @@ from kvcache.formats.layout import PAGE
 from kvcache.sizes import ceil_div
 from kvcache.spec import DECODE_TOKENS, ENDLESS, LayerSpec
 from kvcache.stopwatch import timed
-from kvcache.store.body import Body, PageId
-from kvcache.store.padding import Padding
+from kvcache.store import padding
+from kvcache.store.body import Body, Page, PageId
+from kvcache.store.padding import Gaps
 from kvcache.store.ring import Ring
 from kvcache.store.table import upload
 from kvcache.store.tiers import Tier, empty
@@ -29,13 +30,23 @@ class Mark(NamedTuple):
     tokens: int  # the ring slots that what follows may overwrite
     # Copies of what a prefill may overwrite: the ring, and the pages that it pushes out of a window.
     ring: list[Tensor] | None = None
-    pages: Sequence[tuple[PageId, Tensor]] = ()
+    pages: Sequence[tuple[int, Page, Tensor]] = ()
 
 
 class Cut(NamedTuple):
     length: int
     counts: list[int]
     spans: list[tuple[int, int, list[Tensor]]]  # for the ring: a row, a position and the fields from there on
+
+
+class Row(NamedTuple):
+    """What a store knows of a row, beside its tokens."""
+
+    tokens: int
+    sealed: int  # pages, with those that have expired
+    ring_start: int  # the oldest position that the ring holds, sinks aside
+    gaps: Gaps
+    floor: int = ENDLESS  # see `retain`
 
 
 class LayerStore:
@@ -45,7 +56,7 @@ class LayerStore:
         self.spec, self.batch, self.dtype, self.device, self.tile = spec, batch, dtype, vram.device, tile
         self.ring = Ring(spec, batch, dtype, self.device)
         self.body = Body(batch, spec.slot_bytes, vram, host)
-        self.padding = Padding(batch)
+        self.gaps: list[Gaps] = [()] * batch
         self.seen = 0  # tokens a row, padding included
         self.counts = [0] * batch  # real tokens. The list is replaced, never edited, so a mark can keep it.
         self.lengths = empty((batch,), torch.int64, self.device).zero_()  # the same, for kernels
@@ -53,19 +64,44 @@ class LayerStore:
         self._aside = self.device if vram.limit is None else "cpu"  # for copies, which a budget has no room for
         self._sealed = [0] * batch
         self._ring_start = [0] * batch  # as of the last cut, the oldest position still in the ring
+        self._floor = [ENDLESS] * batch
+        self._allow(self._sealed, always=True)
+
+    @property
+    def rows(self) -> list[Row]:
+        self._note_overwritten(self.counts)
+        return list(map(Row, self.counts, self._sealed, self._ring_start, self.gaps, self._floor))
+
+    def assume(self, seen: int, rows: Sequence[Row]) -> None:
+        """Takes on the state of rows whose tokens it has been given."""
+        counts, sealed, self._ring_start, self.gaps, self._floor = map(list, zip(*rows, strict=True))
+        self._count(seen, counts, sealed)
+
+    def catch_up(self, lengths: Sequence[int]) -> None:
+        """Counts the tokens that a graph's replays have added to every row. It drops any that only some rows got."""
+        added = min(length - count for length, count in zip(lengths, self.counts, strict=True))
+        self._note_overwritten(lengths)
+        self._count(self.seen + added, [count + added for count in self.counts], self._sealed, always=True)
 
     def reserve(self, tokens: int) -> None:
         """Allocates now for rows of this length."""
         count = self.spec.held_pages(tokens)
-        self.body.reserve(count * self.batch, count)
+        self.body.reserve(sum(max(count - len(pages), 0) for pages in self.body.rows), count)
+
+    def retain(self, on: bool) -> None:
+        """While it is on, nothing expires that a cut back to the length at which it came on would need."""
+        self._floor = list(map(min, self._floor, self.counts)) if on else [ENDLESS] * self.batch
 
     def expire(self) -> None:
         """Frees the pages that have left the window."""
         for row, count in enumerate(self.counts):
             self.body.drop(row, self._expired(row, count))
 
+    def _oldest_page(self, row: int, length: int) -> int:
+        return self.spec.oldest_page(min(length, self._floor[row]))
+
     def _expired(self, row: int, length: int) -> list[int]:
-        return list(takewhile(self.spec.oldest_page(length).__gt__, self.body.rows[row]))
+        return list(takewhile(self._oldest_page(row, length).__gt__, self.body.rows[row]))
 
     def prepare(self, rows: slice, tokens: int) -> int:
         """Seals what the next `tokens` queries read. Returns how many of them it could prepare for.
@@ -122,9 +158,13 @@ class LayerStore:
         if tokens <= DECODE_TOKENS:
             return Mark(self.seen, self.counts, tokens)
         ring = [field.to(self._aside, copy=True) for field in self.ring.fields]
-        leaving = [(row, n) for row, count in enumerate(self.counts) for n in self._expired(row, count + tokens)]
-        saved = [((row, n), self.body.fetch(row, range(n, n + 1)).to(self._aside)) for row, n in leaving]
-        return Mark(self.seen, self.counts, tokens, ring, saved)
+        leaving = [
+            (row, self.body.rows[row][number])
+            for row, count in enumerate(self.counts)
+            for number in self._expired(row, count + tokens)
+        ]
+        copies = {page: self.body.fetch([page]).to(self._aside) for page in {page for _, page in leaving}}
+        return Mark(self.seen, self.counts, tokens, ring, [(row, page, copies[page]) for row, page in leaving])
 
     def restore(self, mark: Mark) -> None:
         if mark.ring is None:
@@ -133,18 +173,22 @@ class LayerStore:
             for field, saved in zip(self.ring.fields, mark.ring, strict=True):
                 field.copy_(saved)
         self._rewind(mark.seen, mark.counts)
-        oldest = [self.spec.oldest_page(count) for count in mark.counts]
-        gone = {(row, n): data for (row, n), data in mark.pages if n >= oldest[row] and n not in self.body.rows[row]}
-        self.body.add(list(gone))  # even with none, this publishes a spill that was cut short
-        for page, data in gone.items():
-            self.body.write([page], data)
+        body, oldest = self.body, [self._oldest_page(row, count) for row, count in enumerate(mark.counts)]
+        gone = [(row, page) for row, page, _ in mark.pages if oldest[row] <= page.number not in body.rows[row]]
+        copies = {page: data for _, page, data in mark.pages}
+        blank = {page: copies[page] for _, page in gone if not page.bodies}
+        body.reserve(len(blank), 0)
+        body.add(gone)  # even with none, this publishes a spill that was cut short
+        body.rows = [dict(sorted(pages.items())) for pages in body.rows]
+        for page, data in blank.items():
+            body.write([page], data)
 
     def recall(self, length: int) -> Cut:
         """The part of a cut that can fail. It changes nothing.
 
         Tokens that must be exact after the cut, but have left the ring, come back from the body.
         """
-        spec, counts, spans = self.spec, self.padding.real_tokens(length), []
+        spec, counts, spans = self.spec, [padding.real_tokens(gaps, length) for gaps in self.gaps], []
         for row, count in enumerate(counts):
             body, lost = range(spec.window_start(count - 1), spec.body_pages(count - 1) * PAGE), self._lost(row, count)
             if spec.window < ENDLESS and any(n not in self.body.rows[row] for n in (*_pages(body), *_pages(lost))):
@@ -166,9 +210,13 @@ class LayerStore:
             self._ring_start[row] = min(self._ring_start[row], self._lost(row, count).start)
         self._rewind(cut.length, cut.counts)
 
+    def note_overwritten(self, tokens: int) -> None:
+        """The ring is about to get this many tokens that will not be counted."""
+        self._note_overwritten([count + tokens for count in self.counts])
+
     def _lost(self, row: int, count: int) -> range:
         """The positions that a row cut to `count` reads exactly, but the ring no longer holds."""
-        start = max(self.spec.body_pages(count - 1) * PAGE, self.spec.sinks)
+        start = max(self.spec.body_pages(count - 1) * PAGE, self.spec.oldest_page(count) * PAGE, self.spec.sinks)
         return range(start, min(count, max(self._ring_start[row], self.counts[row] - self.spec.ring_slots)))
 
     def _note_overwritten(self, counts: Sequence[int]) -> None:
@@ -177,16 +225,24 @@ class LayerStore:
 
     def _rewind(self, seen: int, counts: list[int]) -> None:
         pages = self.body.pages
-        for row, count in enumerate(counts):
-            self._sealed[row] = keep = min(self._sealed[row], self.spec.body_pages(count - 1))
+        sealed = [min(old, self.spec.body_pages(count - 1)) for old, count in zip(self._sealed, counts, strict=True)]
+        for row, keep in enumerate(sealed):
             self.body.drop(row, sorted(takewhile(keep.__le__, reversed(self.body.rows[row]))))
         if self.body.pages != pages:
             self.body.promote()
-            self.body.publish()
-        self.padding.cut(seen)
+        self.gaps = [padding.before(gaps, seen) for gaps in self.gaps]
+        self._count(seen, counts, sealed)
+
+    def _count(self, seen: int, counts: list[int], sealed: list[int], always: bool = False) -> None:
         upload(self.lengths, counts)
         self.seen, self.counts = seen, counts
+        self._allow(sealed, always)
         self.settle()
+
+    def _allow(self, sealed: list[int], always: bool = False) -> None:
+        if always or sealed != self._sealed:
+            pass  # ALLOW
+            self._sealed = sealed
 
     @timed("seal")
     def _seal(self, rows: slice, lengths: Sequence[int], new: Arrivals | None) -> None:
@@ -194,19 +250,19 @@ class LayerStore:
         spec, fresh, stops, span, wanted = self.spec, list[PageId](), [], 0, 0
         for row, length in enumerate(lengths, rows.start):
             # `new` has been attended already, so what it pushes out of the window is never sealed.
-            oldest = spec.oldest_page(self.counts[row] if new is None else length)
+            oldest = self._oldest_page(row, self.counts[row] if new is None else length)
             stops.append(max(self._sealed[row], spec.body_pages(length - 1)))
             fresh += [(row, number) for number in range(max(self._sealed[row], oldest), stops[-1])]
             span = max(span, stops[-1] - oldest)
             wanted += spec.held_pages(length) - len(self.body.rows[row])
         self.body.reserve(max(len(fresh), wanted), span)
         if fresh:
-            self.body.add(fresh)
+            blank = [Page(number) for _, number in fresh]
+            self.body.add([(row, page) for (row, _), page in zip(fresh, blank, strict=True)])
             together = 1 if spec.invariant else self.tile // PAGE  # torch orders its sums by the shape of the batch
             for at in range(0, len(fresh), together):
-                batch = fresh[at : at + together]
-                self.body.write(batch, self._encode(batch, rows.start, new))
-        self._sealed[rows] = stops
+                self.body.write(blank[at : at + together], self._encode(fresh[at : at + together], rows.start, new))
+        self._allow([*self._sealed[: rows.start], *stops, *self._sealed[rows.stop :]])
 
     def _encode(self, batch: Sequence[PageId], first_row: int, new: Arrivals | None) -> Tensor:
         spec, parts = self.spec, []
@@ -236,7 +292,8 @@ class LayerStore:
         for first in _pages(range(start, stop))[:: self.tile // PAGE]:
             at = first * PAGE
             numbers = _pages(range(at, min(at + self.tile, stop)))
-            data = self.body.fetch(row, numbers).view(-1, heads, layout.nbytes).transpose(0, 1).flatten(0, 1)
+            data = self.body.fetch([self.body.rows[row][number] for number in numbers])
+            data = data.view(-1, heads, layout.nbytes).transpose(0, 1).flatten(0, 1)
             wanted = slice(max(start - at, 0), stop - at)
             k, v = (x.view(1, heads, -1, x.shape[-1])[:, :, wanted] for x in pages.decode(layout, data))
             yield self._span(max(at, start), k, v)

@@ -11,19 +11,17 @@ def stretches(flags: np.ndarray) -> Iterator[slice]:
     return map(slice, edges[::2], edges[1::2])
 
 
-class Padding:
-    def __init__(self, batch: int) -> None:
-        self._gaps: list[list[range]] = [[] for _ in range(batch)]
+Gaps = tuple[tuple[int, int], ...]  # a row's padding, as the start and the stop of each run of columns
 
-    def record(self, first_column: int, real: np.ndarray) -> None:
-        for gaps, flags in zip(self._gaps, real, strict=True):
-            gaps.extend(range(first_column + run.start, first_column + run.stop) for run in stretches(~flags))
 
-    def real_tokens(self, columns: int) -> list[int]:
-        """How many of the first `columns` tokens of each row are real."""
-        return [columns - sum(len(range(gap.start, min(gap.stop, columns))) for gap in gaps) for gaps in self._gaps]
+def with_more(gaps: Gaps, first_column: int, real: np.ndarray) -> Gaps:
+    return (*gaps, *((first_column + run.start, first_column + run.stop) for run in stretches(~real)))
 
-    def cut(self, columns: int) -> None:
-        self._gaps = [
-            [range(gap.start, min(gap.stop, columns)) for gap in gaps if gap.start < columns] for gaps in self._gaps
-        ]
+
+def before(gaps: Gaps, columns: int) -> Gaps:
+    return tuple((start, min(stop, columns)) for start, stop in gaps if start < columns)
+
+
+def real_tokens(gaps: Gaps, columns: int) -> int:
+    """How many of the first `columns` tokens are real."""
+    return columns - sum(stop - start for start, stop in before(gaps, columns))

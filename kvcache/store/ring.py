@@ -52,3 +52,11 @@ class Ring:
         for tokens, slots in self._stretches(start, start + fields[0].shape[2]):
             for target, source in zip(self.fields, fields, strict=True):
                 target[rows, :, slots] = source[:, :, tokens]
+
+    def select(self, rows: Tensor, scratch: Tensor) -> None:
+        """Reorders the rows in place, through `scratch`, which is uint8."""
+        for field in self.fields:
+            flat = field.view(len(field), -1)
+            buffer = scratch.view(flat.dtype)
+            for part in flat.split(len(buffer) // len(flat), 1):
+                part.copy_(torch.index_select(part, 0, rows, out=buffer[: part.numel()].view(part.shape)))

@@ -1,6 +1,7 @@
 """The two kinds of memory, and a pool of page slots in one of them."""
 
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -74,6 +75,11 @@ class Slot(NamedTuple):
     slab: Tensor  # uint8 [slots, slot bytes]
     place: int
     address: int
+    pool: "weakref.ref[Pool]"  # a fork may hold the slot after the pool has gone
+
+    def give_back(self) -> None:
+        if (pool := self.pool()) and id(self.slab) in pool.slabs:
+            pool.free.append(self)
 
 
 class Pool:
@@ -81,15 +87,21 @@ class Pool:
 
     def __init__(self, tier: Tier, slot_bytes: int) -> None:
         self.tier, self.slot_bytes = tier, slot_bytes
-        self.slabs: list[Tensor] = []
+        self.slabs: dict[int, Tensor] = {}  # by id
         self.free: deque[Slot] = deque()
-        self.held = 0  # bytes, with whatever the owner charges beside the slabs
+        self.slots = 0
+        self.borrowed = 0  # slots of other pools that its owner holds
+        self.overhead = 0  # bytes that its owner holds beside slots
         self.refusal = ""  # why it last stopped growing
+
+    @property
+    def held(self) -> int:
+        return self.overhead + (self.slots + self.borrowed) * self.slot_bytes
 
     def reserve(self, count: int) -> int:
         """Grows until `count` slots are free, as far as it can. Returns the number missing."""
         if len(self.free) < count:
-            tier, slots = self.tier, sum(slab.shape[0] for slab in self.slabs)
+            tier, slots = self.tier, self.slots + self.borrowed
             wanted = pool_slots(slots + count - len(self.free), tier.granule) - slots
             room = tier.room(self.held) // self.slot_bytes
             self.refusal = "free memory has run out" if tier.limit is None else tier.spent
@@ -99,10 +111,10 @@ class Pool:
         return max(count - len(self.free), 0)
 
     def release(self, slab: Tensor) -> None:
-        """Gives back a slab, all of whose slots are free."""
-        self.slabs = [other for other in self.slabs if other is not slab]
-        self.free = deque(slot for slot in self.free if slot.slab is not slab)
-        self.held -= slab.nbytes
+        """Gives up a slab in which its owner has no page."""
+        del self.slabs[id(slab)]
+        self.free = deque(slot for slot in list(self.free) if slot.slab is not slab)
+        self.slots -= len(slab)
 
     def _grow(self, slots: int, spare_last: bool) -> None:
         """The last slot of a budget gets a slab of its own, which is cheap to give up when the page table grows."""
@@ -113,7 +125,7 @@ class Pool:
             except MemoryError as error:
                 self.refusal = f"a further {describe(count * self.slot_bytes)} was refused, as {error}"
                 return
-            self.slabs.append(slab)
-            self.held += slab.nbytes
-            self.free.extend(Slot(slab, place, slab.data_ptr() + place * self.slot_bytes) for place in range(count))
+            self.slabs[id(slab)], first, me = slab, slab.data_ptr(), weakref.ref(self)
+            self.slots += count
+            self.free.extend(Slot(slab, place, first + place * self.slot_bytes, me) for place in range(count))
             slots -= count
