@@ -41,7 +41,7 @@ def catch_up(layers: Sequence[Layer]) -> None:
     stores, overrun = [layer.store for layer in layers], False
     for device in {store.device for store in stores}:
         here = [store for store in stores if store.device == device]
-        numbers = torch.cat([part for store in here for part in (store.lengths, store.body.table.directory[2:])])
+        numbers = torch.cat([part for store in here for part in (store.lengths, store.body.table.limits)])
         for store, (lengths, limits) in zip(here, numbers.view(len(here), 2, -1).tolist(), strict=True):
             overrun |= min(limits) < 0
             if lengths != store.counts or min(limits) < 0:

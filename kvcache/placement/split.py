@@ -57,5 +57,5 @@ class SplitDecoder:
             upload(target, borders)
         if self._table.capacity != body.table.capacity:
             self._table.resize(body.table.capacity)
-        self._table.publish(body.slots())
+        self._table.publish(body.addresses())
         self._version = body.version

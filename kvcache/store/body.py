@@ -5,7 +5,7 @@ ever has to tell the other anything. It counts against the budget of each.
 """
 
 import heapq
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 import torch
@@ -168,14 +168,14 @@ class Body:
     def publish(self) -> None:
         """Call it after any change that a kernel must see."""
         self.version += 1
-        self.table.publish(self.slots(), self.copies())
+        self.table.publish(self.addresses())
 
-    def slots(self) -> list[dict[int, Slot]]:
-        return [{n: page.slot for n, page in pages.items()} for pages in self.rows]
-
-    def copies(self) -> dict[PageId, int]:
-        m = self.mirror
-        return {(r, n): m[p.slot.address] for r, x in enumerate(self.rows) for n, p in x.items() if p.slot.address in m}
+    def addresses(self) -> list[tuple[Iterable[int], list[int]]]:
+        """For each row, the numbers of its pages and where kernels read them."""
+        found = [[page.slot.address for page in pages.values()] for pages in self.rows]
+        if self.mirror:
+            found = [list(map(self.mirror.get, row, row)) for row in found]
+        return list(zip(self.rows, found, strict=True))
 
     def _pool(self, page: Page) -> Pool:
         return self.vram if page.resident else self.host

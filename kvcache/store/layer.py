@@ -241,7 +241,7 @@ class LayerStore:
 
     def _allow(self, sealed: list[int], always: bool = False) -> None:
         if always or sealed != self._sealed:
-            pass  # ALLOW
+            self.body.table.allow([min(self.spec.reach(pages), ENDLESS) for pages in sealed])
             self._sealed = sealed
 
     @timed("seal")

@@ -1,12 +1,12 @@
 """The page table, through which kernels find pages on either tier."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
 from kvcache.spec import ENDLESS
-from kvcache.store.tiers import Slot, empty
+from kvcache.store.tiers import empty
 
 FIRST_CAPACITY = 1024  # pages a row
 
@@ -25,6 +25,7 @@ class PageTable:
     def __init__(self, batch: int, device: torch.device) -> None:
         self.batch = batch
         self.directory = empty((2 + batch,), torch.int64, device)
+        self.limits = self.directory[2:]
         self.allow([ENDLESS] * batch)
         self.resize(FIRST_CAPACITY)
 
@@ -43,17 +44,16 @@ class PageTable:
 
         For a row that would pass its limit, the CUDA kernel stores nothing, answers NaN, and sets the limit to -1.
         """
-        upload(self.directory[2:], limits)
+        upload(self.limits, limits)
 
-    def publish(self, rows: Sequence[Mapping[int, Slot]], copies: Mapping[tuple[int, int], int] | None = None) -> None:
-        """Writes the table, with the address in `copies` for any (row, page) that has one.
+    def publish(self, rows: Sequence[tuple[Iterable[int], Sequence[int]]]) -> None:
+        """Writes the table, from each row's page numbers and their addresses.
 
         Where two pages share an entry, the later one has it: the other has left the window.
         """
-        entries, copies = np.zeros((self.capacity, self.batch), np.int64), copies or {}
-        for row, pages in enumerate(rows):
-            addresses = [copies.get((row, number), slot.address) for number, slot in pages.items()]
-            entries[np.fromiter(pages, np.int64) % self.capacity, row] = addresses
+        entries = np.zeros((self.capacity, self.batch), np.int64)
+        for row, (numbers, addresses) in enumerate(rows):
+            entries[np.fromiter(numbers, np.int64) % self.capacity, row] = addresses
         upload(self.entries, entries)
 
 
