@@ -20,7 +20,7 @@ def test_each_format_as_k_and_as_v(device, k, v):
         cache.feed(count)
 
 
-@pytest.mark.parametrize(("k", "v"), [pair for name in ["q6_0"] for pair in ((name, "int4"), ("f16", name))])
+@pytest.mark.parametrize(("k", "v"), [pair for name in FORMATS if name not in NAMES for pair in ((name, name),)])
 def test_each_cuda_only_format_as_k_and_as_v(device, k, v):
     cache = Checked(device, k=k, v=v, allow_generic=True)
     for count in (255, 1, 1, 512, 1, 2, 5):

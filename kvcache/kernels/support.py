@@ -3,8 +3,7 @@
 from kvcache.formats import FORMATS, canonical
 
 CUDA_ONLY = frozenset(name for name in FORMATS if name.startswith(("q6_0", "turbo", "kvarn")))
-_EVEN = frozenset(name for name, fmt in FORMATS.items() if not (fmt.book or fmt.offset))
-NATIVE_FORMATS = {"cuda": _EVEN, "cpu": frozenset(FORMATS) - CUDA_ONLY}
+NATIVE_FORMATS = {"cuda": frozenset(FORMATS), "cpu": frozenset(FORMATS) - CUDA_ONLY}
 
 
 def unread(route: str, k: str, v: str) -> list[str]:

@@ -116,11 +116,15 @@ inline void __syncthreads() { simt::yield(simt::AT_BLOCK); }
 inline void __syncwarp() { simt::yield(simt::AT_WARP); }
 inline void __threadfence() {}
 inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
-inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
+inline u32 permute(u32 a, u32 b, u32 selectors) {
   u32 picked = 0;
-  for (int i = 0; i < 4; ++i) picked |= (u32)(u8)(((i64)b << 32 | a) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+  for (int i = 0; i < 4; ++i, selectors >>= 4) {
+    const signed char byte = ((i64)b << 32 | a) >> 8 * (selectors & 7);
+    picked |= (u32)(u8)(selectors & 8 ? byte >> 7 : byte) << 8 * i;
+  }
   return picked;
 }
+inline u32 __byte_perm(u32 a, u32 b, u32 selectors) { return permute(a, b, selectors & 0x7777); }
 template <class T> T __shfl_sync(u32, T x, int lane) { return simt::bits<T>(simt::exchange(simt::bits<u32>(x))[lane][0]); }
 template <class T> T __shfl_xor_sync(u32 mask, T x, int lanes) { return __shfl_sync(mask, x, threadIdx.x % 32 ^ lanes); }
 inline bool __any_sync(u32, bool x) {
@@ -136,6 +140,11 @@ template <class T> T* global(i64 address) { return (T*)address; }
 inline u32 half2_sub(u32 a, u32 b) {
   return float_to_half(simt::f16(a) - simt::f16(b)) | (u32)float_to_half(simt::f16(a >> 16) - simt::f16(b >> 16)) << 16;
 }
+inline u32 half2_fma(u32 a, u32 b, u32 c) {
+  auto one = [](u16 a, u16 b, u16 c) { return simt::bits<u16>((_Float16)((double)simt::f16(a) * simt::f16(b) + simt::f16(c))); };
+  return one(a, b, c) | (u32)one(a >> 16, b >> 16, c >> 16) << 16;
+}
+inline u32 half2_mul(u32 a, u32 b) { return half2_fma(a, b, 0); }
 inline u32 transpose8x8(u32 a) {
   const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4;
   const auto& box = simt::exchange(a);

@@ -73,7 +73,7 @@ struct Job {
 DEV void append(const Job& job) {
   const Call& call = job.call;
   constexpr int K_WIDTH = 32 * KSide::TILES, V_WIDTH = 32 * VSide::TILES, WIDTH = K_WIDTH > V_WIDTH ? K_WIDTH : V_WIDTH;
-  const bool weighs = KPage::QUANTIZED && blockIdx.x == 0 && job.first_query == 0;
+  const bool weighs = KSide::CONDITIONED && blockIdx.x == 0 && job.first_query == 0;
   for (int at = threadIdx.x; at < call.tokens * WIDTH; at += WARPS * 32) {
     const int token = at / WIDTH, channel = at % WIDTH, position = job.length + token;
     const Real k = channel < KSide::DIM ? call.k.of<Real>(job.row, job.head, token, channel) : Real{};
@@ -115,7 +115,7 @@ DEV void read_exact(const Job& job, int split, const RawQueries& raw, Scratch& s
     values.fetch(call.ring_v + slot * 32 * VSide::TILES * sizeof(Real), 0);
     values.from = seen_by(job.length).from - first, values.to = seen_by(job.total() - 1).to - first;
     if (INVARIANT && values.from >= 32) continue;
-    softmax.score(keys, scratch.staged);
+    softmax.score(keys, scratch.staged, affine);
     softmax.weigh(affine, {1, 0, 1}, call.softcap, first, seen);
     softmax.accumulate(values, [] {});
   }
@@ -142,7 +142,8 @@ struct Walk {
 DEV PageGain enter(const u8* page, Scratch& scratch, Affine (&affine)[QUADS], const RawQueries& raw, float scale, bool staged) {
   const auto exponents = *(const Vector<float, 2>*)(page + TRAILER_AT);
   if (KPage::QUANTIZED || !staged) stage<KPage>(scratch.staged, affine, raw, page, scale);
-  return {fast_exp2(exponents[0]), exponents[1], fast_exp2(-exponents[1])};
+  const float k = exponents[0] + KPage::EXPONENT, v = exponents[1] + VPage::EXPONENT;
+  return {fast_exp2(k), v, fast_exp2(-v)};
 }
 
 // Where warps share their pages, each enters one of the next WARPS for them all, so a page is conditioned once.
@@ -197,7 +198,7 @@ DEV void read_body(const Job& job, int split, const RawQueries& raw, Scratch (&s
     values.fetch(page + KSide::BYTES, strip % STRIPS);
     const int next = strip + walk.step;
     if (next < end && (INVARIANT || next % STRIPS == 0)) page = page_of(next);
-    softmax.score(keys, scratch[INVARIANT ? turn : me].staged);
+    softmax.score(keys, scratch[INVARIANT ? turn : me].staged, affine);
     softmax.weigh(affine, gain, call.softcap, 32 * strip, seen);
     softmax.accumulate(values, [&] {
       if (next < end) keys.fetch(page, next % STRIPS);

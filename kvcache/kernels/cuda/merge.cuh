@@ -45,7 +45,7 @@ template <bool ROTATED> DEV void write_partial(Partial& partial, const Softmax& 
     for (int i = 0; i < 4 * VSide::TILES; ++i) sum.out[i / 4][i % 4] = softmax.out[quad / 2][i / 4][i % 4][quad % 2];
     if constexpr (ROTATED) {
       const float factor = hadamard(sum.out);
-      flip_signs(sum.out);
+      if constexpr (VSide::SIGNED) flip_signs(sum.out);
 #pragma unroll
       for (int i = 0; i < 4 * VSide::TILES; ++i) sum.out[i / 4][i % 4] *= factor;
     }

@@ -28,6 +28,12 @@ template <int N> using Words = Vector<u32, N>;
 using Floats = Vector<float, 4>;
 
 template <int N> DEV u16 half_word(const Words<N>& words, int i) { return words[i / 2] >> 16 * (i % 2); }
+DEV Floats halves_to_floats(Words<2> halves) {
+  Floats wide;
+#pragma unroll
+  for (int r = 0; r < 4; ++r) wide[r] = half_to_float(half_word(halves, r));
+  return wide;
+}
 DEV u32 pair_of(u32 low, int low_half, u32 high, int high_half) {
   return __byte_perm(low, high, 0x5410 + 0x22 * low_half + 0x2200 * high_half);
 }

@@ -7,6 +7,8 @@ typedef long long i64;
 #define DEV __device__ __forceinline__
 
 DEV u32 half2_sub(u32 a, u32 b) { u32 d; asm("sub.f16x2 %0,%1,%2;" : "=r"(d) : "r"(a), "r"(b)); return d; }
+DEV u32 half2_mul(u32 a, u32 b) { u32 d; asm("mul.rn.f16x2 %0,%1,%2;" : "=r"(d) : "r"(a), "r"(b)); return d; }
+DEV u32 half2_fma(u32 a, u32 b, u32 c) { u32 d; asm("fma.rn.f16x2 %0,%1,%2,%3;" : "=r"(d) : "r"(a), "r"(b), "r"(c)); return d; }
 DEV float half_to_float(u16 h) { float d; asm("cvt.f32.f16 %0,%1;" : "=f"(d) : "h"(h)); return d; }
 DEV u16 float_to_half(float x) { u16 d; asm("cvt.rn.f16.f32 %0,%1;" : "=h"(d) : "f"(x)); return d; }
 DEV float fast_exp2(float x) { float d; asm("ex2.approx.ftz.f32 %0,%1;" : "=f"(d) : "f"(x)); return d; }
@@ -15,6 +17,13 @@ DEV float fast_exp2(float x) { float d; asm("ex2.approx.ftz.f32 %0,%1;" : "=f"(d
 DEV u32 and_or(u32 a, u32 mask, u32 b) {
   u32 d;
   asm("lop3.b32 %0,%1,%2,%3,0xea;" : "=r"(d) : "r"(a), "r"(mask), "r"(b));
+  return d;
+}
+
+// As __byte_perm, but a selector whose top bit is set gives 8 copies of its byte's top bit.
+DEV u32 permute(u32 a, u32 b, u32 selectors) {
+  u32 d;
+  asm("prmt.b32 %0,%1,%2,%3;" : "=r"(d) : "r"(a), "r"(b), "r"(selectors));
   return d;
 }
 

@@ -13,8 +13,8 @@ struct QueryId {
 using RawQueries = Floats[QUADS][KSide::TILES][32];  // as rotation.cuh holds them, by lane
 using StagedQueries = Columns[QUADS][KSide::TILES][32];
 
-// What turns the MMA's sum into a score, in units of log 2.
-struct Affine { float factor, offset; };
+// A score, in units of log 2, is (the MMA's sum + inner) x the token's scale x factor + offset.
+struct Affine { float factor, offset, inner; };
 
 DEV void load_queries(RawQueries& raw, const Call& call, int row, int head, int first) {
   for (int at = warp(); at < QUADS * KSide::TILES; at += WARPS) {
@@ -46,9 +46,23 @@ template <int TILES> DEV Affine condition(Floats (&q)[TILES], const u8* statisti
   return {hadamard(q), sum_over_g(offset)};
 }
 
+// With columns, a key is unrotate((code x scale + offset) x the token's scale), and each channel has a scale and an offset.
+template <int TILES> DEV Affine scale_channels(Floats (&q)[TILES], const u8* statistics) {
+  const float factor = hadamard(q);
+  float inner = 0;
+#pragma unroll
+  for (int i = 0; i < TILES; ++i) {
+    const Words<2>* mine = (const Words<2>*)statistics + 8 * i + lane_g();
+    const Floats scales = halves_to_floats(mine[0]), offsets = halves_to_floats(mine[8 * TILES]);
+#pragma unroll
+    for (int r = 0; r < 4; ++r) inner = fmaf(q[i][r], offsets[r], inner), q[i][r] *= scales[r];
+  }
+  return {factor, 0, sum_over_g(inner)};
+}
+
 // Writes a quad's columns, divided by the power of two that it returns so that they fit fp16.
-template <bool WIDE, int TILES> DEV float write_columns(Columns (&staged)[TILES][32], const Floats (&q)[TILES]) {
-  float largest = 1e-30f;
+// That follows their largest, or `largest` if it is more.
+template <bool WIDE, int TILES> DEV float write_columns(Columns (&staged)[TILES][32], const Floats (&q)[TILES], float largest) {
 #pragma unroll
   for (int i = 0; i < 4 * TILES; ++i) largest = fmaxf(largest, fabsf(q[i / 4][i % 4]));
   const u32 exponent = (__float_as_uint(max_over_g(largest)) >> 23) - 14;
@@ -68,7 +82,7 @@ template <bool WIDE, int TILES> DEV float write_columns(Columns (&staged)[TILES]
   return __uint_as_float(exponent << 23);
 }
 
-// The queries as the keys of one page expect them. `side` is that page's K, if it is conditioned.
+// The queries as the keys of one page expect them. `side` is that page's K, if it is quantized.
 template <class K> DEV void stage(StagedQueries& staged, Affine (&affine)[QUADS], const RawQueries& raw, const u8* side, float scale) {
   __syncwarp();
 #pragma unroll
@@ -77,9 +91,10 @@ template <class K> DEV void stage(StagedQueries& staged, Affine (&affine)[QUADS]
 #pragma unroll
     for (int i = 0; i < K::TILES; ++i) q[i] = raw[quad][i][lane()];
     Affine found = {1, 0};
-    if constexpr (K::QUANTIZED) found = condition(q, side + K::STATISTICS_AT);
-    const float unit = write_columns<K::WIDE>(staged[quad], q);
-    affine[quad] = {found.factor * unit * (scale * LOG2_E), found.offset * (scale * LOG2_E)};
+    if constexpr (K::COLUMNS) found = scale_channels(q, side + K::STATISTICS_AT);
+    else if constexpr (K::QUANTIZED) found = condition(q, side + K::STATISTICS_AT);
+    const float unit = write_columns<K::WIDE>(staged[quad], q, fmaxf(fabsf(found.inner) * 1e-12f, 1e-30f));
+    affine[quad] = {found.factor * unit * (scale * LOG2_E), found.offset * (scale * LOG2_E), __fdividef(found.inner, unit)};
   }
   __syncwarp();
 }

@@ -1,43 +1,40 @@
 // Readers turn one strip (32 tokens) of K or V into tiles, straight from memory to registers.
 //
-//   fetch(side, strip)   starts on a strip
-//   load(i)              tile i as it is stored
-//   unpack(stored, part) that tile as 16-bit floats; the PARTS parts sum to it, with no rounding
-//   scales(i)            what multiplies tile i of tokens 4g to 4g + 3. It goes on a score or a weight,
-//                        in float32, and never on each value.
+//   fetch(side, strip)      starts on a strip
+//   load(i)                 tile i as it is stored
+//   unpack(stored, i, part) that tile as 16-bit floats; the PARTS parts sum to it, with no rounding
+//   scales(i)               what multiplies block i of tokens 4g to 4g + 3. It goes on a score or a weight,
+//                           in float32, and never on each value.
+//   offsets(i), columns(i)  where a side has them: what is then added, and what multiplies V's tile i by channel
 
 constexpr int PAGE = 128, STRIPS = PAGE / 32;
 
-// A lane's share of one bit plane of a tile.
-template <int BITS> struct Plane {
-  Words<BITS> words;
-  DEV void load(const u8* plane, int tile) { words = ((const Words<BITS>*)plane)[tile * 32 + lane()]; }
-  static DEV int position(int r, int j) { return BITS * (r % (4 / BITS) * 4 + j); }
-  // ORs the fields of pair j of row r into both halves of `into`, at bit `at`.
-  DEV u32 insert(int r, int j, int at, u32 into) const {
-    const u32 word = words[r / (4 / BITS)];
-    const int shift = position(r, j) - at;
-    return and_or(shift >= 0 ? word >> shift : word << -shift, ((1u << BITS) - 1) * 0x10001u << at, into);
+// COUNT fields of fp16 numbers, of which a lane takes four each. They lie PITCH numbers apart.
+template <int COUNT, int PITCH> struct Halves {
+  const Words<2>* first;
+  Words<2> held[AHEAD && COUNT ? COUNT : 1];
+
+  DEV void fetch(const u8* field, int strip) {
+    first = (const Words<2>*)field + strip * 8 + lane_g();
+#pragma unroll
+    for (int i = 0; i < AHEAD * COUNT; ++i) held[i] = first[i * PITCH / 4];
   }
-};
-template <> struct Plane<0> {
-  DEV void load(const u8*, int) {}
-  DEV u32 insert(int, int, int, u32 into) const { return into; }
+  DEV Floats operator()(int i) const { return halves_to_floats(AHEAD ? held[AHEAD * i] : first[i * PITCH / 4]); }
 };
 
 // Any quantized format. `Side` is generated from formats/layout.py. Where registers allow (AHEAD),
 // `fetch` loads the whole strip, so that it arrives while the other side is being worked on.
-template <class Side> struct Packed : Side {
-  static constexpr bool QUANTIZED = true, WIDE = false;
-  static constexpr int PARTS = 1, TILES = Side::TILES, SCALES = Side::SCALES;
-  struct Stored {
-    Plane<Side::LOW> low;
-    Plane<Side::HIGH> high;
-  };
+template <class Side, class Levels> struct Packed : Side {
+  static constexpr bool QUANTIZED = true, WIDE = false, OFFSETS = Side::TOKEN_OFFSETS, COLUMNS = Side::HAS_COLUMNS;
+  static constexpr int PARTS = 1, TILES = Side::TILES, SCALES = Side::SCALES, EXPONENT = Levels::EXPONENT;
+  using Stored = Codes<Side::LOW, Side::HIGH>;
   const u8* side;
   int strip;
   Stored held[AHEAD ? TILES : 1];
-  Words<2> held_scales[AHEAD ? SCALES : 1];
+  Halves<SCALES, PAGE> scales;
+  Halves<OFFSETS * SCALES, PAGE> offsets;
+  Halves<COLUMNS && !Side::IS_KEY ? TILES : 0, 32> columns;
+  Trellis<Side::IS_KEY, Side::START_BITS> trellis;
 
   DEV Stored read(int i) const {
     Stored stored;
@@ -45,48 +42,24 @@ template <class Side> struct Packed : Side {
     stored.high.load(side + STRIPS * TILES * 128 * Side::LOW, strip * TILES + i);
     return stored;
   }
-  DEV Words<2> read_scales(int i) const { return ((const Words<2>*)(side + Side::SCALES_AT))[(i * STRIPS + strip) * 8 + lane_g()]; }
 
   DEV void fetch(const u8* side_, int strip_) {
     side = side_, strip = strip_;
-    if constexpr (AHEAD) {
 #pragma unroll
-      for (int i = 0; i < TILES; ++i) held[i] = read(i);
-#pragma unroll
-      for (int i = 0; i < SCALES; ++i) held_scales[i] = read_scales(i);
-    }
+    for (int i = 0; i < AHEAD * TILES; ++i) held[i] = read(i);
+    scales.fetch(side + Side::SCALES_AT, strip);
+    offsets.fetch(side + Side::OFFSETS_AT, strip);
+    columns.fetch(side + Side::STATISTICS_AT, 0);
+    trellis.load(side + Side::STARTS_AT + 32 * strip);
   }
   DEV Stored load(int i) const { return AHEAD ? held[AHEAD * i] : read(i); }
-
-  // A code at bit `at` of the mantissa of 2^(10 - at) adds itself to that number, so one subtraction
-  // gives code - zero. `at` is at least 1, as zero may end in a half, and varies so that fields share shifts.
-  static DEV Tile unpack(const Stored& stored, int) {
-    Tile tile;
-#pragma unroll
-    for (int r = 0; r < 4; ++r)
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int at = 1 + (Side::LOW + Side::HIGH <= 5 ? stored.low.position(r, j) % 8 : 0);
-        const u32 base = ((25 - at) << 10) * 0x10001u;
-        const u32 biased = stored.high.insert(r, j, at + Side::LOW, stored.low.insert(r, j, at, base));
-        tile.pairs[r][j] = half2_sub(biased, base + (Side::TWICE_ZERO << (at - 1)) * 0x10001u);
-      }
-    return tile;
-  }
-
-  DEV Floats scales(int i) const {
-    const Words<2> halves = AHEAD ? held_scales[AHEAD * i] : read_scales(i);
-    Floats wide;
-#pragma unroll
-    for (int r = 0; r < 4; ++r) wide[r] = half_to_float(half_word(halves, r));
-    return wide;
-  }
+  DEV Tile unpack(const Stored& stored, int i, int) { return Levels::of(trellis.windows(stored, i)); }
 };
 
 // Rows of a dtype, token by token: the ring, and the pages of plain formats.
 template <class T, class Side> struct Plain : Side {
-  static constexpr bool QUANTIZED = false, WIDE = T::WIDE;
-  static constexpr int PARTS = sizeof(T) == 4 ? 3 : 1, TILES = Side::TILES, SCALES = 1;
+  static constexpr bool QUANTIZED = false, WIDE = T::WIDE, OFFSETS = false, COLUMNS = false;
+  static constexpr int PARTS = sizeof(T) == 4 ? 3 : 1, TILES = Side::TILES, SCALES = 1, EXPONENT = 0;
   // A lane takes 8 channels of 4 keys, or 4 channels of 8 values.
   static constexpr int TOKENS = Side::IS_KEY ? 4 : 8, CHANNELS = 32 / TOKENS;
   using Piece = Words<CHANNELS * sizeof(T) / 4>;
@@ -106,21 +79,16 @@ template <class T, class Side> struct Plain : Side {
     return stored;
   }
 
-  static DEV Tile unpack(const Stored& stored, int part) {
+  static DEV Tile unpack(const Stored& stored, int, int part) {
     auto word = [&](int r, int k) {
       const Piece& piece = stored.pieces[Side::IS_KEY ? r : k];
       const int channel = Side::IS_KEY ? k : r;
       return PARTS > 1 ? bfloat_part(__uint_as_float(piece[channel * sizeof(T) / 4]), part) : piece[channel / 2];
     };
-    Tile tile;
-#pragma unroll
-    for (int r = 0; r < 4; ++r)
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int half = PARTS > 1 ? 1 : (Side::IS_KEY ? j : r) % 2;
-        tile.pairs[r][j] = pair_of(word(r, j), half, word(r, j + 4), half);
-      }
-    return tile;
+    return tile_of([&](int r, int j) {
+      const int half = PARTS > 1 ? 1 : (Side::IS_KEY ? j : r) % 2;
+      return pair_of(word(r, j), half, word(r, j + 4), half);
+    });
   }
 
   DEV Floats scales(int) const { return {1, 1, 1, 1}; }

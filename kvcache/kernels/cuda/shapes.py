@@ -14,6 +14,7 @@ _BLOCKS_PER_SM = 2
 # Warps a block, by the registers that each thread may then have. More warps hide more latency.
 _WARPS = {128: 8, 168: 6, 255: 4}
 _BASE_REGISTERS = 44  # addresses, ranges and temporaries, as fitted to ptxas's reports
+_TRELLIS_REGISTERS = 6
 _QUAD_CHANNELS = 512  # quads x width: what shared memory and the output's registers can hold
 _MOST_SPLITS = 64  # one block merges them all
 _FEW_SPLITS = 16
@@ -25,8 +26,11 @@ _BALANCED_AT = 65_536  # tokens: an invariant split cannot follow the length, so
 
 def _strip_registers(side: Side) -> int:
     """A packed strip is loaded whole. Plain rows are loaded as they are used, about half a strip at once."""
-    words = side.width // STRIP * side.format.bits
-    return words + 2 * side.scales_per_row if side.format.quantized else words // 2
+    fmt, tiles = side.format, side.width // STRIP
+    if not fmt.quantized:
+        return tiles * fmt.bits // 2
+    fields = side.scales_per_row * (1 + side.token_offsets) + tiles * (fmt.columns and not side.is_key)
+    return tiles * fmt.bits + 2 * fields + _TRELLIS_REGISTERS * bool(fmt.start_bits)
 
 
 @dataclass(frozen=True)

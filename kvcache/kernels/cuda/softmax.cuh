@@ -24,26 +24,33 @@ struct Softmax {
     for (int quad = 0; quad < QUADS; ++quad) peak[quad] = LOWEST;
   }
 
-  template <class K> DEV void score(const K& keys, const StagedQueries& staged) {
+  template <class K> DEV void score(K& keys, const StagedQueries& staged, const Affine (&affine)[QUADS]) {
     constexpr int SHARING = K::TILES / K::SCALES;
 #pragma unroll
     for (int block = 0; block < K::SCALES; ++block) {
       Product sums[QUADS] = {};
+      float shifts[QUADS] = {};  // what an offset of 1 adds
 #pragma unroll
       for (int i = block * SHARING; i < (block + 1) * SHARING; ++i) {
         const auto stored = keys.load(i);
 #pragma unroll
         for (int part = 0; part < K::PARTS; ++part) {
-          const Tile tile = K::unpack(stored, part);
+          const Tile tile = keys.unpack(stored, i, part);
 #pragma unroll
-          for (int quad = 0; quad < QUADS; ++quad) multiply<K::WIDE>(sums[quad], tile, Columns(staged[quad][i][lane()]));
+          for (int quad = 0; quad < QUADS; ++quad) {
+            const Columns queries = staged[quad][i][lane()];
+            multiply<K::WIDE>(sums[quad], tile, queries);
+            if constexpr (K::OFFSETS) shifts[quad] += sum_of_columns(queries);
+          }
         }
       }
       const Floats scales = keys.scales(block);
 #pragma unroll
       for (int i = 0; i < 4 * QUADS; ++i) {
-        const float sum = sums[i / 4][i % 4][0] + sums[i / 4][i % 4][1];  // fused by hand, so that all variants round alike
-        weights[i / 4][i % 4] = block ? fmaf(sum, scales[i % 4], weights[i / 4][i % 4]) : sum * scales[i % 4];
+        float sum = sums[i / 4][i % 4][0] + sums[i / 4][i % 4][1], &score = weights[i / 4][i % 4];
+        if constexpr (K::COLUMNS) sum += affine[i / 4].inner;
+        score = block ? fmaf(sum, scales[i % 4], score) : sum * scales[i % 4];  // fused by hand, so that all variants round alike
+        if constexpr (K::OFFSETS) score = fmaf(shifts[i / 4], keys.offsets(block)[i % 4], score);
       }
     }
   }
@@ -68,7 +75,7 @@ struct Softmax {
   }
 
   // Calls `arrived` after its first use of the values.
-  template <class V, class Then> DEV void accumulate(const V& values, Then arrived) {
+  template <class V, class Then> DEV void accumulate(V& values, Then arrived) {
     constexpr int SHARING = V::TILES / V::SCALES, WEIGHT_PARTS = V::WIDE ? 2 : 1;
 #pragma unroll
     for (int block = 0; block < V::SCALES; ++block) {
@@ -77,16 +84,26 @@ struct Softmax {
 #pragma unroll
       for (int i = 0; i < OCTETS * WEIGHT_PARTS; ++i)
         columns[i / WEIGHT_PARTS][i % WEIGHT_PARTS] = as_columns<V::WIDE>(i / WEIGHT_PARTS, scales, i % WEIGHT_PARTS);
+      float shifts[QUADS] = {};  // the weighted sum of the offsets
+      if constexpr (V::OFFSETS) sum_weighted(shifts, values.offsets(block));
       if (block == 0) arrived();
 #pragma unroll
       for (int i = block * SHARING; i < (block + 1) * SHARING; ++i) {
         const auto stored = values.load(i);
+        Product unscaled[OCTETS] = {};  // columns differ from page to page, so they go on each strip's sums
 #pragma unroll
         for (int part = 0; part < V::PARTS; ++part) {
-          const Tile tile = V::unpack(stored, part);
+          const Tile tile = values.unpack(stored, i, part);
 #pragma unroll
           for (int n = 0; n < OCTETS * WEIGHT_PARTS; ++n)
-            multiply<V::WIDE>(out[n / WEIGHT_PARTS][i], tile, columns[n / WEIGHT_PARTS][n % WEIGHT_PARTS]);
+            multiply<V::WIDE>(V::COLUMNS ? unscaled[n] : out[n / WEIGHT_PARTS][i], tile, columns[n / WEIGHT_PARTS][n % WEIGHT_PARTS]);
+        }
+#pragma unroll
+        for (int n = 0; n < 4 * QUADS; ++n) {
+          const int quad = n / 4, r = n % 4;
+          float& sum = out[quad / 2][i][r][quad % 2];
+          if constexpr (V::COLUMNS) sum = fmaf(unscaled[quad / 2][r][quad % 2] + shifts[quad], values.columns(i)[r], sum);
+          else if constexpr (V::OFFSETS) sum += shifts[quad];
         }
       }
     }
@@ -96,6 +113,15 @@ struct Softmax {
   static DEV void cap(Floats& x, float limit) {
 #pragma unroll
     for (int r = 0; r < 4; ++r) x[r] = limit - __fdividef(2 * limit, fast_exp2(__fdividef(2 * LOG2_E * x[r], limit)) + 1);
+  }
+
+  DEV void sum_weighted(float (&sums)[QUADS], const Floats& x) const {
+#pragma unroll
+    for (int quad = 0; quad < QUADS; ++quad) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) sums[quad] = fmaf(weights[quad][r], x[r], sums[quad]);
+      sums[quad] = sum_over_g(sums[quad]);
+    }
   }
 
   DEV void raise_peak(int quad, float top) {

@@ -1,17 +1,20 @@
 """The text of one variant of the decode kernel."""
 
+from collections.abc import Iterable
 from importlib import resources
 
 import numpy as np
 import torch
 
+from kvcache.formats import Format
+from kvcache.formats.books import CURVE_UNIT, Curve, Table
 from kvcache.formats.conditioning import sign_bits
 from kvcache.formats.layout import STRIP, Side
 from kvcache.kernels.cuda.shapes import Variant
 from kvcache.spec import dtype_name
 
 OPTIONS = ("--std=c++17",)
-_LIBRARY = ("numbers.cuh", "call.cuh", "tile.cuh", "readers.cuh", "rotation.cuh")
+_LIBRARY = ("numbers.cuh", "call.cuh", "tile.cuh", "levels.cuh", "readers.cuh", "rotation.cuh")
 _KERNEL = ("queries.cuh", "softmax.cuh", "merge.cuh", "decode.cu")
 
 
@@ -20,8 +23,23 @@ def _text(*names: str) -> str:
     return "".join(f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}' for name in names)
 
 
+def _words(words: Iterable[int]) -> str:
+    return ", ".join(f"{word:#x}u" for word in words)
+
+
 def _constants(prefix: str, **values: int) -> str:
     return f"{prefix}constexpr int {', '.join(f'{name} = {int(value)}' for name, value in values.items())};\n"
+
+
+def _levels(fmt: Format) -> str:
+    """Its type in levels.cuh."""
+    match fmt.book:
+        case Curve(slope=slope, middle=middle, linear=linear, multiplier=multiplier):
+            halves = np.array([slope / CURVE_UNIT, -middle, linear], np.float16).view(np.uint16)
+            return f"Curve<{_words([*halves, multiplier])}>"
+        case Table(levels=levels):
+            return f"Table<{_words(np.frombuffer(bytes(map(abs, levels)), '<u4'))}>"
+    return f"Even<{round(2 * fmt.zero)}>"
 
 
 def _side(letter: str, side: Side) -> str:
@@ -33,14 +51,21 @@ def _side(letter: str, side: Side) -> str:
         TILES=side.width // STRIP,
         LOW=low,
         HIGH=high,
-        TWICE_ZERO=round(2 * side.format.zero),
+        START_BITS=side.format.start_bits,
+        CONDITIONED=side.conditioned,
+        SIGNED=side.signed,
+        HAS_COLUMNS=side.format.columns,
+        TOKEN_OFFSETS=side.token_offsets,
         SCALES=side.scales_per_row,
         SCALES_AT=side.scales_at,
+        OFFSETS_AT=side.offsets_at,
+        STARTS_AT=side.starts_at,
         STATISTICS_AT=side.statistics_at,
         BYTES=side.nbytes,
     )
-    reader = "Packed<" if side.format.quantized else f"Plain<{side.format.rule}, "
-    return f"struct {letter}Side {{ {fields}}};\nusing {letter}Page = {reader}{letter}Side>;\n"
+    fmt, name = side.format, f"{letter}Side"
+    reader = f"Packed<{name}, {_levels(fmt)}>" if fmt.quantized else f"Plain<{fmt.rule}, {name}>"
+    return f"struct {name} {{ {fields}}};\nusing {letter}Page = {reader};\n"
 
 
 def hardware() -> str:
@@ -55,7 +80,7 @@ def portable(variant: Variant, dtype: torch.dtype) -> str:
     return "".join(
         [
             _constants("", **shape, PAGE_BYTES=layout.nbytes, TRAILER_AT=layout.trailer_at),
-            f"#define SIGN_WORDS {', '.join(f'{word:#x}u' for word in signs)}\n",
+            f"#define SIGN_WORDS {_words(signs)}\n",
             _text(*_LIBRARY),
             f"using Real = {dtype_name(dtype)};\n",
             _side("K", layout.k),

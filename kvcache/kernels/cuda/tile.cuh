@@ -39,3 +39,12 @@ template <bool WIDE> DEV void multiply(Product& sum, const Tile& tile, const Col
       if constexpr (WIDE) mma_bf16(sum[r], sum[r + 1], a[r][j], a[r + 1][j], a[r][j + 1], a[r + 1][j + 1], b[j], b[j + 1]);
       else mma_f16(sum[r], sum[r + 1], a[r][j], a[r + 1][j], a[r][j + 1], a[r + 1][j + 1], b[j], b[j + 1]);
 }
+
+// The sum of all that columns 2c and 2c + 1 hold.
+DEV float sum_of_columns(const Columns& b) {
+  constexpr u32 ONES = 0x3c003c00;
+  float top[2] = {}, bottom[2] = {};
+#pragma unroll
+  for (int j = 0; j < 4; j += 2) mma_f16(top, bottom, ONES, ONES, ONES, ONES, b[j], b[j + 1]);
+  return top[0] + top[1];
+}

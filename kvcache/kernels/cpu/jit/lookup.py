@@ -1,7 +1,9 @@
 """Codes to the entries of a small table, by the byte shuffle that x86 and ARM both have."""
 
+from collections.abc import Callable
 from typing import Any
 
+import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.extending import intrinsic
 
@@ -29,23 +31,29 @@ def _shuffle_avx2(builder: Any, table: bytes, index: Any) -> Any:
     return found
 
 
-def _shuffle_portably(builder: Any, table: bytes, index: Any) -> Any:
-    """The shape that LLVM matches to NEON's tbl."""
+def _shuffle_neon(builder: Any, table: bytes, index: Any) -> Any:
+    rows = [_bytes(table[at : at + _ROW]) for at in range(0, len(table), _ROW)]
+    return call_llvm(builder, f"aarch64.neon.tbl{len(rows)}.v16i8", index.type, *rows, index)
 
-    def shuffle(row: bytes) -> Any:
-        found = index.type(None)
-        for lane in map(ir.IntType(32), range(_ROW)):
-            at = builder.and_(builder.extract_element(index, lane), _BYTE(_ROW - 1))
-            found = builder.insert_element(found, builder.extract_element(_bytes(row), at), lane)
-        return found
 
-    in_first = builder.icmp_unsigned("<", index, _bytes(_ROW * bytes([_ROW])))
-    return builder.select(in_first, shuffle(table[:_ROW]), shuffle(table[-_ROW:]))
+def _shuffle_by_lanes(builder: Any, table: bytes, index: Any) -> Any:
+    found = index
+    for lane in map(ir.IntType(32), range(_ROW)):
+        entry = builder.extract_element(_bytes(table), builder.extract_element(index, lane))
+        found = builder.insert_element(found, entry, lane)
+    return found
+
+
+def _best_shuffle() -> tuple[Callable[[Any, bytes, Any], Any], int]:
+    """With the bytes that it takes at once."""
+    if "+avx2" in native.host()[1]:
+        return _shuffle_avx2, 2 * _ROW
+    return _shuffle_neon if llvm.get_process_triple().startswith(("aarch64", "arm64")) else _shuffle_by_lanes, _ROW
 
 
 def table_reader(table: bytes) -> Intrinsic:
     """Replaces each byte of a vector with its entry, of up to 32 that rise from 0. With no table, changes nothing."""
-    shuffle, size = (_shuffle_avx2, 2 * _ROW) if "+avx2" in native.host()[1] else (_shuffle_portably, _ROW)
+    shuffle, size = _best_shuffle()
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if not table:
