@@ -38,16 +38,52 @@ _HYBRID = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+_LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40}
+_GEMMA4 = {
+    "num_hidden_layers": 7,
+    "num_kv_shared_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"] * 2 + ["full_attention"],
+    "sliding_window": 40,
+    "attention_k_eq_v": True,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+}
 _FIELDS = {
+    "deepseek_v2": _LATENT | {"q_lora_rank": None},
+    "deepseek_v3": _LATENT | {"q_lora_rank": 24},
+    "gemma2": _ALTERNATING | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    "gemma3_text": _ALTERNATING | {"query_pre_attn_scalar": 9},
+    "gemma4_text": _GEMMA4 | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_oss": _ALTERNATING | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": _SHARED_EXPERT,
     "qwen3_5_moe_text": _HYBRID | _SHARED_EXPERT,
     "qwen3_5_text": _HYBRID,
     "qwen3_moe": _EXPERTS,
     "qwen3_next": _HYBRID | _SHARED_EXPERT,
 }
+_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 # Multimodal models: the family of the language model inside, and the rest of the config.
 WRAPPERS = {
+    "gemma3": ("gemma3_text", {"vision_config": _VISION | {"image_size": 32}, "mm_tokens_per_image": 4}),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4_unified": ("gemma4_unified_text", {}),
+    "mistral3": ("ministral3", {"vision_config": _VISION | {"model_type": "pixtral", "image_size": 32}}),
     "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_VISION}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_VISION}),
 }

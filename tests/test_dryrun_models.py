@@ -10,6 +10,7 @@ import kvcache
 from kvcache import InputError, KVCacheError, UnsupportedError
 from kvcache.dryrun import machine
 from kvcache.hf import loading, models
+from kvcache.sizes import describe
 from tests.models import SMOLLM, tiny, tokens
 from tests.test_dryrun import GIB, gpu_file
 
@@ -70,6 +71,49 @@ def test_planned_bytes_are_an_attached_cache_s():
     assert report.memory.host > 0
 
 
+def _stock_layers(model, length):
+    with torch.no_grad():
+        return model(tokens(length), use_cache=True).past_key_values.layers
+
+
+def _keys_and_values(layers):
+    """Their bytes at 16 bits."""
+    stored = [layer for layer in layers if getattr(layer, "keys", None) is not None]
+    return sum(2 * (layer.keys.numel() + layer.values.numel()) for layer in stored)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt_oss", "phi3", "qwen3_5"])
+def test_unusual_families_are_sized_as_they_cache(plan, family):
+    model = tiny(family)
+    report = plan(model.config.to_json_string().encode(), 300, dtype=model.dtype)
+    # transformers keeps one token less of a window.
+    assert report.memory.dense == pytest.approx(_keys_and_values(_stock_layers(model, 300)), rel=0.005)
+    assert not report.model.refusal
+
+
+def test_what_the_figures_leave_out_is_told(plan):
+    hybrid, latent = tiny("qwen3_next"), tiny("deepseek_v3")
+    recurrent = [layer for layer in _stock_layers(hybrid, 9) if hasattr(layer, "conv_states")]
+    state = sum(layer.conv_states[0].nbytes + layer.recurrent_states[0].nbytes for layer in recurrent)
+    assert f"Their state takes {describe(state)} a row" in plan(hybrid.config, dtype=hybrid.dtype).model.notes[0]
+    report = plan(latent.config, 300)
+    assert (
+        f"takes {_keys_and_values(_stock_layers(latent, 300)) / report.memory.dense:.0%} of" in report.model.notes[-1]
+    )
+    assert "3 of the 7 layers read another's keys" in plan(tiny("gemma4").config).model.notes[-1]
+
+
+def test_deepseek_v3_at_full_size(plan):
+    config = AutoConfig.for_model("deepseek_v3", dtype="bfloat16")
+    found = plan(config).model
+    assert {(*sizes,) for sizes in zip(*found.geometry[1:], strict=True)} == {(128, 1, 576, 512, None)}
+    # Its published sizes: 671 billion weights, of which a token uses 37, with 2 in the embeddings and the head.
+    assert found.weights == pytest.approx(2 * 671e9, rel=0.01)
+    assert 61 * found.weight_bytes == pytest.approx(2 * 35.7e9, rel=0.02)
+    config.quantization_config = {"quant_method": "fp8"}
+    assert "kv_b_proj" in plan(config).model.refusal
+
+
 def test_no_weights_are_read_or_made(plan, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"vocab_size": 1 << 30}))
     (tmp_path / "model.safetensors").write_text("not weights")
@@ -110,13 +154,16 @@ def test_quantized_weights_are_estimated_and_said_to_be(plan, quantization, bits
     assert "--weights" in report.notes[0]
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
-def test_a_family_that_attach_refuses_is_sized_and_said_to_be_refused(plan, family):
-    model = tiny(family, **{"gemma2": {"sliding_window": 64}, "gpt2": {"num_key_value_heads": None}}.get(family, {}))
-    with torch.no_grad():
-        layers = model(tokens(200), use_cache=True).past_key_values.layers
-    report = plan(model.config, 200)
-    stock = sum(2 * (layer.keys.numel() + layer.values.numel()) for layer in layers)
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("cohere2", {"sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("gpt2", {"num_key_value_heads": None}),
+    ],
+)
+def test_a_family_that_attach_refuses_is_sized_and_said_to_be_refused(plan, family, fields):
+    model = tiny(family, **fields)
+    report, stock = plan(model.config, 200), _keys_and_values(_stock_layers(model, 200))
     assert report.memory.dense == pytest.approx(stock, rel=0.005)  # transformers keeps one token less of a window
     assert "kvcache.attach refuses this model" in str(report)
 
@@ -124,11 +171,11 @@ def test_a_family_that_attach_refuses_is_sized_and_said_to_be_refused(plan, fami
 @pytest.mark.parametrize(
     ("family", "cause"),
     [
-        ("deepseek_v3", "MLA"),
+        ("minicpm3", "MLA"),
         ("jamba", "recurrent"),
         ("falcon_h1", "recurrent"),
         ("gemma3n_text", "share keys"),
-        ("gemma4_text", "not all alike"),
+        ("mimo_v2_flash", "not all alike"),
         ("llama4_text", "chunked_attention"),
         ("bart", "cross-attention"),
         ("bert", "do not have the attention heads"),

@@ -26,15 +26,6 @@ def _offloaded():
     return model
 
 
-def _spread():
-    class Elsewhere(torch.nn.Parameter):
-        device = torch.device("cuda:1")
-
-    model = tiny()
-    model.lm_head.weight = Elsewhere(model.lm_head.weight.data)
-    return model
-
-
 def _custom():
     model = tiny()
     attention = model.model.layers[1].self_attn
@@ -45,11 +36,10 @@ def _custom():
 @pytest.mark.parametrize(
     ("make", "settings", "error", "cause"),
     [
-        (lambda: tiny("gemma2"), {}, UnsupportedError, "'gemma2'.*llama"),
+        (lambda: tiny("cohere2"), {}, UnsupportedError, "'cohere2'.*llama"),
         (lambda: torch.nn.Linear(2, 2), {}, UnsupportedError, "not Linear"),
         (lambda: tiny("gemma", use_bidirectional_attention=True), {}, UnsupportedError, "both directions"),
         (_offloaded, {}, UnsupportedError, "offloaded"),
-        (_spread, {}, UnsupportedError, r"several devices \(cpu, cuda:1\)"),
         (_custom, {}, UnsupportedError, "MyAttention is custom code"),
         (lambda: tiny().double(), {}, SettingsError, "float64"),
         (tiny, {"k": "int44"}, SettingsError, "Did you mean 'int4'"),

@@ -54,7 +54,7 @@ def forward(model: Any, cache: AttachedCache, call: Callable[..., Any], given: d
     if any(cache.is_linear):
         shown = None if padding is None else padding.to(tokens.device)
         masks = {"full_attention": masks, "linear_attention": shown}
-    with cache.kv.atomic():
+    with cache.kv.atomic(tokens=new.shape[1]):
         cache.transcript = whole
         return step.run(model, cache, call, given | {"attention_mask": masks, "position_ids": positions}, padding)
 

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 from kvcache.errors import UnsupportedError
 from kvcache.geometry import Geometry
 
-_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 # Parts of field names, by what they give away.
 _SIGNS = {
     "it caches a latent vector (MLA), not keys and values": ("kv_lora_rank",),
@@ -26,13 +26,19 @@ _KEY_PROJECTIONS = ("k_proj",)
 _FUSED_PROJECTIONS = ("qkv_proj", "query_key_value", "c_attn", "Wqkv")
 
 
-def check_plain_attention(config: Any, text: Any) -> None:
+def peculiarity(config: Any, text: Any) -> str | None:
+    """What sets this model's attention apart from the usual kind, if its config shows it."""
     fields = [name for each in (config, text) for name, value in vars(each).items() if value]
     for cause, signs in _SIGNS.items():
         if found := [name for name in fields if any(sign in name for sign in signs)]:
-            _refuse(f"{cause}, as `{found[0]}` shows")
-    if other := sorted(set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS):
-        _refuse(f"it has layers of the type {other[0]}")
+            return f"{cause}, as `{found[0]}` shows"
+    other = set(getattr(text, "layer_types", None) or ()) - PLAIN_LAYERS
+    return f"it has layers of the type {min(other)}" if other else None
+
+
+def check_plain_attention(config: Any, text: Any) -> None:
+    if cause := peculiarity(config, text):
+        _refuse(cause)
     for name in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
         if not isinstance(getattr(text, name, None), int):
             _refuse(f"its config has no single {name}")

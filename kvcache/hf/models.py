@@ -1,60 +1,16 @@
-"""Which models can be attached, and their geometry."""
+"""A model's layers, and the geometry of its cache."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import PreTrainedModel
 
 from kvcache.errors import UnsupportedError
 from kvcache.geometry import Geometry
-
-Windows = list[int | None]
-
-
-def _no_layer_slides(config: Any) -> Windows:
-    return [None] * config.num_hidden_layers
-
-
-def _all_layers_alike(config: Any) -> Windows:
-    return [config.sliding_window] * config.num_hidden_layers
-
-
-def _by_layer_type(config: Any) -> Windows:
-    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
-
-
-# Each family's own rule for its windows. A config cannot tell: checkpoints carry fields that their model ignores.
-FAMILIES: dict[str, Callable[[Any], Windows]] = {
-    "cohere": _no_layer_slides,
-    "gemma": _no_layer_slides,
-    "granite": _no_layer_slides,
-    "llama": _no_layer_slides,
-    "ministral": _by_layer_type,
-    "mistral": _all_layers_alike,
-    "mixtral": _all_layers_alike,
-    "olmo2": _no_layer_slides,
-    "phi3": _all_layers_alike,
-    "qwen2": _by_layer_type,
-    "qwen2_moe": _by_layer_type,
-    "qwen3": _by_layer_type,
-    "qwen3_5": _no_layer_slides,
-    "qwen3_5_moe": _no_layer_slides,
-    "qwen3_5_moe_text": _no_layer_slides,
-    "qwen3_5_text": _no_layer_slides,
-    "qwen3_moe": _all_layers_alike,
-    "qwen3_next": _no_layer_slides,
-    "smollm3": _by_layer_type,
-    "starcoder2": _all_layers_alike,
-}
-
-
-def check_family(config: Any) -> None:
-    if config.model_type not in FAMILIES:
-        raise UnsupportedError(
-            f"Models of type {config.model_type!r} are not supported: kvcache has not been checked against their "
-            f"attention. Use transformers' own cache, or a model of one of these types: {', '.join(FAMILIES)}."
-        )
+from kvcache.hf import devices, families, latent, ranks, weights
+from kvcache.hf.families import FAMILIES as FAMILIES
+from kvcache.hf.families import check_family as check_family
 
 
 def text_config(model: Any) -> Any:
@@ -78,11 +34,25 @@ def attention_modules(model: Any) -> list[Any]:
 def cache_layers(model: Any) -> list[int | None]:
     """Each layer's index in the `KVCache`. None for one that stores no keys: it is recurrent, or reads another's."""
     indices = itertools.count()
-    return [next(indices) if _stores_keys(layer) else None for layer in layers(model)]
+    return [next(indices) if _stores_keys(getattr(layer, "self_attn", None)) else None for layer in layers(model)]
 
 
-def _stores_keys(layer: Any) -> bool:
-    return hasattr(layer, "self_attn") and not getattr(layer.self_attn, "is_kv_shared_layer", False)
+def early_readers(model: Any) -> Iterator[Any]:
+    """The attention modules whose keys a later one reads too. A layer that shares keys takes the newest of its type."""
+    previous: dict[str | None, Any] = {}
+    for module in attention_modules(model):
+        kind = getattr(module, "layer_type", None)
+        if _sharing(module) and kind in previous:
+            yield previous[kind]
+        previous[kind] = module
+
+
+def _sharing(module: Any) -> bool:
+    return getattr(module, "is_kv_shared_layer", False)
+
+
+def _stores_keys(module: Any) -> bool:
+    return module is not None and not _sharing(module)
 
 
 def trained_length(config: Any) -> Any:
@@ -101,33 +71,42 @@ def geometry_of(model: Any) -> dict[str, Any]:
             f"attach takes a transformers model, not {type(model).__name__}. If this wraps one, pass the model inside."
         )
     check_family(model.config)
+    ranks.check(model)
     check_attention(model)
-    _check_placement(model)
-    placement = {"weight_bytes": weight_bytes(layers(model)[0]), "dtype": model.dtype, "device": model.device}
-    return shape_of(model)._asdict() | placement
+    shape = shape_of(model)
+    device = devices.find(model, list(filter(_stores_keys, attention_modules(model))))
+    for module in filter(latent.used_by, attention_modules(model)):
+        latent.check(module)
+    weight_bytes = weights.read_by_a_token(layers(model), text_config(model)) // shape.layers
+    return shape._asdict() | {"weight_bytes": weight_bytes, "dtype": decoder(model).dtype, "device": device}
 
 
 def shape_of(model: Any) -> Geometry:
-    """For a model of one of `FAMILIES`. It needs no weights."""
+    """For a model of one of `FAMILIES`, as this process runs it. It needs no weights."""
     config = text_config(model)
-    storing = [index for index, stored in enumerate(cache_layers(model)) if stored is not None]
-    stack, windows = layers(model), FAMILIES[config.model_type](config)
-    return Geometry(
-        layers=len(storing),
-        q_heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=[stack[index].self_attn.head_dim for index in storing],
-        sliding_window=[windows[index] for index in storing],
-    )
+    windows = families.WINDOWS[config.model_type](config)
+    rows = [
+        (*_heads(model, module), windows[module.layer_idx]) for module in filter(_stores_keys, attention_modules(model))
+    ]
+    if not rows:
+        raise UnsupportedError("No layer of this model stores keys and values. Use transformers' own cache.")
+    q_heads, kv_heads, head_dim, v_head_dim, sliding_window = map(list, zip(*rows, strict=True))
+    return Geometry(len(rows), q_heads, kv_heads, head_dim, v_head_dim, sliding_window)
 
 
-def weight_bytes(module: Any) -> int:
-    """Buffers count too, as GPTQ and AWQ keep their packed weights in them."""
-    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+def _heads(model: Any, module: Any) -> tuple[int, int, int, int]:
+    """The numbers of query and KV heads, and the sizes of a key and a value."""
+    heads = text_config(model).num_attention_heads
+    if latent.used_by(module):
+        return ranks.local_heads(model, module, "kv_b_proj", heads), 1, *latent.sizes(module)
+    q_heads = ranks.local_heads(model, module, "q_proj", heads)
+    kv_heads = ranks.local_heads(model, module, "k_proj", heads // module.num_key_value_groups)
+    return q_heads, kv_heads, module.head_dim, module.head_dim
 
 
 def check_attention(model: Any) -> None:
-    _check_stock(model.base_model)
+    for module in (model.base_model, decoder(model)):
+        _check_stock(module)
     for module in attention_modules(model):
         _check_stock(module)
         if not (module.is_causal and getattr(text_config(model), "is_causal", True)):
@@ -142,16 +121,3 @@ def _check_stock(module: Any) -> None:
             f"{type(module).__name__} is custom code, whose attention kvcache cannot vouch for. "
             "Load the model with transformers' own classes (trust_remote_code=False)."
         )
-
-
-def _check_placement(model: Any) -> None:
-    devices = {str(parameter.device) for parameter in model.parameters()}
-    if "meta" in devices:
-        problem = "Some of this model's weights are offloaded or not loaded"
-    elif len(devices) > 1:
-        problem = f"This model is spread over several devices ({', '.join(sorted(devices))})"
-    elif (getattr(model, "tp_size", None) or 1) > 1:
-        problem = "This model is split by tensor parallelism"
-    else:
-        return
-    raise UnsupportedError(f"{problem}, and a cache serves one device. Load the whole model on one device.")

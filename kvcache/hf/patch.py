@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvcache.errors import UnsupportedError
-from kvcache.hf import calls, models
-from kvcache.hf.attention import ConfigView
+from kvcache.hf import attention, calls, latent, media, models, ranks
 from kvcache.hf.cache import AttachedCache
 
 _CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it; an attached cache may come as either
@@ -19,10 +18,10 @@ def attach(model: Any, **settings: Any) -> AttachedCache:
 
     Calls that are not given the cache run as they did before.
     """
-    cache = AttachedCache(model, settings)
+    cache = AttachedCache(model, ranks.own_settings(model, settings))
     if _REPLACED not in vars(model):
         changes = list(_changes(model))
-        vars(model)[_REPLACED] = [(owner, name, vars(owner).get(name)) for owner, name, _ in changes]
+        vars(model)[_REPLACED] = [(owner, name, vars(owner).get(name), value) for owner, name, value in changes]
         for owner, name, value in changes:
             vars(owner)[name] = value
     return cache
@@ -30,11 +29,15 @@ def attach(model: Any, **settings: Any) -> AttachedCache:
 
 def detach(model: Any) -> None:
     """Restores `model` as it was. Its caches keep their memory until they are closed or dropped."""
-    for owner, name, value in vars(model).pop(_REPLACED, ()):
-        if value is None:
+    for owner, name, before, ours in vars(model).pop(_REPLACED, ()):
+        if isinstance(ours, _Method):
+            ours.active = False
+        if vars(owner).get(name) is not ours:  # another library has wrapped it since, and keeps its wrapper
+            continue
+        if before is None:
             del vars(owner)[name]
         else:
-            vars(owner)[name] = value
+            vars(owner)[name] = before
 
 
 def _changes(model: Any) -> Iterator[tuple[Any, str, Any]]:
@@ -43,7 +46,11 @@ def _changes(model: Any) -> Iterator[tuple[Any, str, Any]]:
         if hasattr(model, name):
             yield model, name, _Method(model, name, handler)
     for module in models.attention_modules(model):
-        yield module, "config", ConfigView(module.config)
+        yield module, "config", attention.ConfigView(module.config)
+        if latent.used_by(module):
+            yield module, "expand_kv", functools.partial(attention.unless_handle, module.expand_kv)
+    for module in models.early_readers(model):
+        yield module, attention.READ_AGAIN, True
 
 
 class _Method:
@@ -54,20 +61,28 @@ class _Method:
 
     def __init__(self, model: Any, name: str, handler: Callable[..., Any]) -> None:
         self._model, self._handler, self._original = model, handler, getattr(model, name)
-        self._positional = list(inspect.signature(self._original).parameters)
+        self._positional = list(inspect.signature(getattr(type(model), name)).parameters)[1:]
         known = inspect.signature(type(model.base_model).forward).parameters
         self._keyword = next(keyword for keyword in _CACHE_KEYWORDS if keyword in known)
         # `generate` reads the signature of `forward`. Its annotations stay behind, as they cannot be pickled.
         functools.update_wrapper(self, self._original, assigned=("__name__", "__doc__"), updated=())
+        self.active = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.active:
+            return self._original(*args, **kwargs)
         given = dict(zip(self._positional, args, strict=False)) | kwargs
         for keyword in _CACHE_KEYWORDS:
             if isinstance(given.get(keyword), AttachedCache):
                 return self._with_cache(given.pop(keyword), given)
-        return self._original(*args, **kwargs)
+        if not attention.is_running():
+            return self._original(*args, **kwargs)
+        with attention.running(None):  # a hook has made this call in the middle of a pass
+            return self._original(*args, **kwargs)
 
     def _with_cache(self, cache: AttachedCache, given: dict[str, Any]) -> Any:
         if cache.model() is not self._model:
             raise UnsupportedError("This cache belongs to another model. Get one for this model from kvcache.attach.")
-        return self._handler(self._model, cache, functools.partial(self._original, **{self._keyword: cache}), given)
+        call = functools.partial(self._original, **{self._keyword: cache})
+        with media.text_only(self._model, given) as text:
+            return self._handler(self._model, cache, call, text)

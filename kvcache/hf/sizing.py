@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,8 @@ import transformers
 from kvcache.dryrun.model import Model
 from kvcache.errors import InputError, UnsupportedError, summary
 from kvcache.geometry import DTYPES, Geometry
-from kvcache.hf import configs, foreign, models, weights
+from kvcache.hf import configs, families, foreign, latent, models, weights
+from kvcache.sizes import describe as size
 
 _MOST_LAYERS = 2048  # each takes time to build, even with no weights
 
@@ -42,7 +43,7 @@ def _own_dtype(config: Any) -> torch.dtype | None:
 
 def _sized(name: str, config: Any, dtype: torch.dtype) -> Model:
     text = config.get_text_config(decoder=True)
-    if config.model_type not in models.FAMILIES:
+    if not families.supported(config):
         foreign.check_plain_attention(config, text)
     if type(config) is transformers.PreTrainedConfig:
         note = "transformers does not know this model type, so the config's fields are taken at their word."
@@ -50,11 +51,36 @@ def _sized(name: str, config: Any, dtype: torch.dtype) -> Model:
         return Model(name, foreign.geometry(text, None), dtype, 0, None, trained, _refusal(config, None), (note,))
     skeleton = _skeleton(name, config, dtype)
     layers = _layers(skeleton, text)
-    geometry: Geometry = (
-        models.shape_of(skeleton) if config.model_type in models.FAMILIES else foreign.geometry(text, layers)
-    )
-    layer, total, notes = weights.count(skeleton, layers, getattr(config, "quantization_config", None))
-    return Model(name, geometry, dtype, layer, total, models.trained_length(text), _refusal(config, skeleton), notes)
+    geometry = models.shape_of(skeleton) if families.supported(config) else foreign.geometry(text, layers)
+    read, total, notes = weights.count(skeleton, layers, getattr(config, "quantization_config", None))
+    if families.supported(config):
+        notes += tuple(_caveats(skeleton, geometry))
+    trained = models.trained_length(text)
+    return Model(name, geometry, dtype, read // geometry.layers, total, trained, _refusal(config, skeleton), notes)
+
+
+def _caveats(skeleton: Any, geometry: Geometry) -> Iterator[str]:
+    layers, modules = models.layers(skeleton), models.attention_modules(skeleton)
+    if recurrent := [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]:
+        state = sum(_state_bytes(module, skeleton.dtype) for module in recurrent)
+        yield (
+            f"{len(recurrent)} of the {len(layers)} layers are recurrent. Their state takes {size(state)} a row at "
+            "any length, beside the cache and its budget."
+        )
+    if sharing := len(modules) - geometry.layers:
+        yield f"{sharing} of the {len(layers)} layers read another's keys. They take no memory, but add to the time."
+    if latent.used_by(modules[0]):
+        key, value = latent.sizes(modules[0])
+        yield (
+            "This model caches a latent vector, which serves as both key and value. transformers' own cache holds it "
+            f"once, and takes {key / (key + value):.0%} of the 16-bit figure."
+        )
+
+
+def _state_bytes(module: Any, dtype: torch.dtype) -> int:
+    """A gated delta net keeps its convolution's inputs, and a float32 matrix for each head."""
+    matrices = module.num_v_heads * module.head_k_dim * module.head_v_dim
+    return module.conv_dim * module.conv_kernel_size * dtype.itemsize + 4 * matrices
 
 
 def _skeleton(name: str, config: Any, dtype: torch.dtype) -> Any:
@@ -78,6 +104,8 @@ def _refusal(config: Any, skeleton: Any) -> str:
     try:
         models.check_family(config)
         models.check_attention(skeleton)
+        if latent.used_by(models.attention_modules(skeleton)[0]):
+            latent.check_quantization(getattr(config, "quantization_config", None))
     except UnsupportedError as error:
         return str(error)
     return ""
