@@ -154,6 +154,20 @@ def test_torch_accepts_the_calls_to_its_gpu_kernels(kernel):
     assert (out.shape, lse.shape, lse.dtype) == ((1, 4, 100, 64), (1, 4, 100), torch.float32)
 
 
+def test_the_efficient_kernel_takes_the_group_of_a_lone_head_in_one_call(monkeypatch):
+    shapes = []
+
+    def kernel(q, k, v, bias, want_lse, dropout, causal, scale):
+        shapes.append(q.shape)
+        out, lse = attention(q, k, v, None, scale)
+        return out, torch.nn.functional.pad(lse, (0, 8)), None, None
+
+    monkeypatch.setattr(dense, "_aten", SimpleNamespace(_scaled_dot_product_efficient_attention=kernel))
+    q, k, v = torch.randn(1, 6, 20, 64), torch.randn(1, 1, 50, 64), torch.randn(1, 1, 50, 32)
+    torch.testing.assert_close(tuple(dense.efficient(q, k, v, False, 0.2)), attention(q, k, v, None, 0.2))
+    assert shapes == [(1, 1, 120, 64)]
+
+
 def test_the_efficient_kernel_serves_each_member_of_a_group(monkeypatch):
     """Its stand-in takes no groups, wants an aligned bias for each head, and pads the log-sum-exp, as it does."""
 

@@ -53,6 +53,10 @@ def _cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> Parti
 def efficient(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, bias: Tensor | None = None) -> Partial:
     """For sm_75, float32 and masks. It takes no groups, so each member of a group has a call."""
     kernel, group = _aten._scaled_dot_product_efficient_attention, q.shape[1] // k.shape[1]
+    if k.shape[1] == 1 and not causal and bias is None:  # calls of one head would leave most of a GPU idle
+        folded = q.reshape(len(q), 1, -1, q.shape[3])
+        out, lse, *_ = kernel(folded, k, v, None, True, 0.0, False, scale=scale)
+        return Partial(out.reshape(*q.shape[:3], -1), lse[..., : folded.shape[2]].reshape(q.shape[:3]))
     whole = Partial(q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[:3], dtype=torch.float32))
     bias = None if bias is None else bias.expand(*k.shape[:2], -1, -1)
     for member in range(group):
@@ -71,7 +75,7 @@ def fused_kernel(q: Tensor, k: Tensor, v: Tensor, causal: bool, scoring: Scoring
     if not q.is_cuda:
         return None
     grouped = cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
-    large = q.shape[2] == k.shape[2] == CUDNN_TILE or q.shape[2] >= _CUDNN_PROMPT
+    large = (q.shape[2] == CUDNN_TILE and k.shape[2] % CUDNN_TILE == 0) or q.shape[2] >= _CUDNN_PROMPT
     if large and torch.cuda.get_device_capability(q.device) >= (9, 0) and cuda.can_use_cudnn_attention(grouped):
         return _cudnn
     if cuda.can_use_flash_attention(grouped):

@@ -13,6 +13,7 @@ from kvcache.kernels.call import Scoring
 from kvcache.kernels.dense import Partial
 from kvcache.spec import DECODE_TOKENS, LayerSpec
 from kvcache.store.tokens import Span, narrow
+from kvcache.workspace import gathered_tiles
 
 _UNFUSED = (
     "kvcache prefills by plain matrix products, which is many times slower, because torch has no fused kernel for "
@@ -45,9 +46,14 @@ def attend(
             torch.zeros_like(out[:, :, chunk], dtype=torch.float32, memory_format=torch.contiguous_format),
             queries.new_full(queries.shape[:3], -torch.inf, dtype=torch.float32),
         )
-        for span in chain(past(), _tiles(own, at + tile, tile)):
-            if span.start < spec.sinks or span.start + span.k.shape[2] > spec.window_start(first):
-                dense.merge(total, _attend_span(spec, queries, first, span, scoring))
+        earlier = chain(past(), _tiles(own, at, tile))
+        if not _attend_gathered(tiling, queries, first, earlier, scoring, total):
+            for span in earlier:
+                if span.start < spec.sinks or span.start + span.k.shape[2] > spec.window_start(first):
+                    dense.merge(total, _attend_span(spec, queries, first, span, scoring))
+        dense.merge(
+            total, _attend_span(spec, queries, first, Span(first, own.k[:, :, chunk], own.v[:, :, chunk]), scoring)
+        )
         add_sink_logits(total, scoring)
         out[:, :, chunk] = narrow(total.out, out.dtype)
         if lse is not None:
@@ -68,6 +74,44 @@ def _ready(x: Tensor, dtype: torch.dtype) -> Tensor:
     """On a GPU, tiles have the same strides whatever they were cut from, or cuDNN would plan for each anew."""
     x = narrow(x, dtype)
     return x if dense.aligned(x) and (x.is_cpu or x.is_contiguous()) else x.clone(memory_format=torch.contiguous_format)
+
+
+def _attend_gathered(
+    tiling: Tiling, q: Tensor, first: int, spans: Iterable[Span], scoring: Scoring, total: Partial
+) -> bool:
+    """Copies spans that need no mask end to end, and attends several tiles at once. False if it cannot.
+
+    That saves most merges, each of which passes over `total` twice. And the sinks, the tail and the pages next to
+    them then make whole tiles, as cuDNN wants.
+    """
+    spec, tile, dtype = tiling
+    room = tile * gathered_tiles(spec, dtype)
+    if not room or q.shape[2] <= DECODE_TOKENS or first + q.shape[2] > spec.window:
+        return False
+    k, v = (q.new_empty(1, spec.kv_heads, room, side.dim) for side in (spec.layout.k, spec.layout.v))
+    if dense.fused_kernel(q, k, v, False, scoring) is None:
+        return False
+    for tokens in _gather(spans, k, v, tile):
+        kernel = dense.fused_kernel(q, k[:, :, tokens], v[:, :, tokens], False, scoring)
+        assert kernel is not None
+        dense.merge(total, kernel(q, k[:, :, tokens], v[:, :, tokens], False, scoring.scale))
+    return True
+
+
+def _gather(spans: Iterable[Span], k: Tensor, v: Tensor, tile: int) -> Iterator[slice]:
+    """Fills `k` and `v` again and again, and yields what they hold: whole tiles, and last of all what is left."""
+    room, held = k.shape[2], 0
+    for span in spans:
+        at = 0
+        while count := min(span.k.shape[2] - at, room - held):
+            for target, source in ((k, span.k), (v, span.v)):
+                part = source[:, :, at : at + count]
+                target[:, :, held : held + count] = narrow(part, k.dtype) if k.dtype == torch.float16 else part
+            at, held = at + count, (held + count) % room
+            if not held:
+                yield slice(0, room)
+    whole = held - held % tile
+    yield from (slice(start, stop) for start, stop in ((0, whole), (whole, held)) if start < stop)
 
 
 def _attend_span(spec: LayerSpec, q: Tensor, first: int, span: Span, scoring: Scoring) -> Partial:
