@@ -43,7 +43,31 @@ def spilling(llama: Shape) -> Iterator[Result]:
     yield from tactics.spilling(llama, 131_072 if llama.device.type == "cuda" else 16_384)
 
 
-SUITES = {"headline": headline, "sweep": sweep, "tactics": spilling}
+def loops(llama: Shape) -> Iterator[Result]:
+    gpu = llama.device.type == "cuda"
+    for length in (32_768, 131_072) if gpu else (32_768,):
+        yield from cases.drafts(llama, length)
+        yield from cases.invariant(llama, length)
+    # On an H100, these get the invariant kernel's two shapes of grid.
+    for batch in (8, 16) if gpu else ():
+        yield from cases.invariant(replace(llama, batch=batch), 32_768)
+
+
+def generate(llama: Shape) -> Iterator[Result]:
+    from benchmarks import generation, models  # only this suite needs transformers
+
+    if llama.device.type == "cuda":
+        model = models.with_random_weights(models.LLAMA_8B, llama.device)
+        for length in (4096, 32_768, 131_072):
+            yield from generation.resident(model, length, list(generation.PEERS))
+        yield from generation.on_the_host(model, 131_072)
+    else:
+        model = models.with_random_weights(models.SMOLLM_135M, llama.device)
+        for length in (512, 8192):
+            yield from generation.resident(model, length, ["DynamicCache"], rounds=3)
+
+
+SUITES = {"headline": headline, "sweep": sweep, "tactics": spilling, "loops": loops, "generate": generate}
 
 
 def main() -> None:
@@ -54,12 +78,11 @@ def main() -> None:
     device = arguments.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{name}, torch {torch.__version__}\n")
-    print("| Case | Ours, us | Peer, us | Peer | Peer / ours | Pages read, GB/s |\n|---|--:|--:|---|--:|--:|")
-    for case, ours, peer, peer_name, nbytes in SUITES[arguments.suite](Shape(device)):
-        rate = f"{nbytes / ours / 1e9:,.1f}" if nbytes else ""
-        print(
-            f"| {case} | {ours * 1e6:,.1f} | {peer * 1e6:,.1f} | {peer_name} | {peer / ours:.2f} | {rate} |", flush=True
-        )
+    print("| Case | Ours, us | Peer, us | Peer | Peer / ours | Rate |\n|---|--:|--:|---|--:|--:|")
+    for result in SUITES[arguments.suite](Shape(device)):
+        case, ours, peer, peer_name, *_ = result
+        figures = f"{ours * 1e6:,.1f} | {peer * 1e6:,.1f} | {peer_name} | {peer / ours:.2f} | {result.rate}"
+        print(f"| {case} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

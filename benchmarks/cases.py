@@ -26,6 +26,13 @@ class Result(NamedTuple):
     peer: float
     peer_name: str
     nbytes: int = 0  # that we read
+    whole_model: bool = False  # the times are those of a generated token
+
+    @property
+    def rate(self) -> str:
+        if self.whole_model:
+            return f"{1 / self.ours:,.1f} against {1 / self.peer:,.1f} tokens/s"
+        return f"{self.nbytes / self.ours / 1e9:,.1f} GB/s of pages" if self.nbytes else ""
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,18 @@ def seal(shape: Shape, length: int) -> Iterator[Result]:
     steps = {"seal": _step(shape.cache(2, length), step), "plain": _step(shape.cache(2, length - 1), step)}
     times = race(steps, shape.device)
     yield Result(f"decode {length:,}, the step that seals", times["seal"], times["plain"], "our other steps")
+
+
+def drafts(shape: Shape, length: int, count: int = 4) -> Iterator[Result]:
+    cache = shape.cache(shape.layers(length, 4), length - count)
+    times = race({"drafts": _step(cache, shape.tokens(count)), "one": _step(cache, shape.tokens(1))}, shape.device)
+    yield Result(f"verify {count} drafts at {length:,}", times["drafts"], times["one"], "our one token")
+
+
+def invariant(shape: Shape, length: int) -> Iterator[Result]:
+    step, make = shape.tokens(1), partial(shape.cache, shape.layers(length, 4), length - 1)
+    times = race({"on": _step(make(batch_invariant=True), step), "off": _step(make(), step)}, shape.device)
+    yield Result(f"decode {length:,}, batch {shape.batch}, batch_invariant", times["on"], times["off"], "our default")
 
 
 def spilled(shape: Shape, length: int) -> Iterator[Result]:
