@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvcache import files
+from kvcache import files, pictures
 from kvcache.cli import flags, terminal
 
 
@@ -37,12 +37,11 @@ def plan(
     files.check_apart("--audit", settings.get("audit"), plot)
     with terminal.console.status("Probing"):
         from kvcache import dryrun
-        from kvcache.dryrun.plot import check
         from kvcache.hf import loading
 
         loading.quieten(show_downloads=False)
         if plot is not None:
-            check(plot)
+            pictures.check(plot)
         report = dryrun.plan(
             model,
             context,

@@ -1,13 +1,9 @@
 """A report as a picture: bytes and time against context, with a line for each format."""
 
-import io
 import math
-from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvcache import files, layered
-from kvcache.errors import InputError, KVCacheError
+from kvcache import layered, pictures
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,26 +11,9 @@ if TYPE_CHECKING:
 
     from kvcache.dryrun.report import Report
 
-_KINDS = ("png", "svg", "pdf")
 _STEPS = 48
 _SHORTEST = 4096
-_LONGEST_TITLE = 60
 _GIB = 1 << 30
-
-
-def check(path: Path) -> str:
-    """The kind of picture that `path` names, if it can be drawn."""
-    if find_spec("matplotlib") is None:
-        raise KVCacheError("Plots need matplotlib, which is not installed. Install it, or kvcache's `plot` extra.")
-    if (kind := path.suffix.lower().removeprefix(".")) not in _KINDS:
-        raise InputError(f"Cannot tell what kind of picture {path} is. End its name in .png, .svg or .pdf.")
-    return kind
-
-
-def save(report: "Report", path: Path) -> None:
-    kind, picture = check(path), io.BytesIO()
-    draw(report).savefig(picture, format=kind, dpi=130)
-    files.write_atomically(path, picture.getvalue())
 
 
 def draw(report: "Report") -> "Figure":
@@ -92,7 +71,5 @@ def _tokens(count: int) -> str:
 
 
 def _title(report: "Report") -> str:
-    name = report.model.name
-    name = name if len(name) <= _LONGEST_TITLE else f"...{name[-_LONGEST_TITLE:]}"
-    title = f"{name} on {report.forecast.machine.name}, batch {report.forecast.asked.batch}"
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in title)
+    name, machine = map(pictures.caption, (report.model.name, report.forecast.machine.name))
+    return f"{name} on {machine}, batch {report.forecast.asked.batch}"

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvcache import pictures
 from kvcache.blueprint import Memory
 from kvcache.dryrun import fit, plot, text
 from kvcache.dryrun.forecast import Forecast, Outcome
@@ -160,7 +161,7 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws bytes and time against context for each format. The file's suffix chooses PNG, SVG or PDF."""
-        plot.save(self, Path(path).expanduser())
+        pictures.save(Path(path).expanduser(), lambda: plot.draw(self))
 
     def __repr__(self) -> str:
         return text.render(self)

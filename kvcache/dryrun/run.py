@@ -57,7 +57,7 @@ def plan(
         raise SettingsError(f"batch must be at most {_LARGEST_BATCH:,}, not {batch}.")
     files.check_apart("audit", asked.audit, model, probes, save_probes)
     machine = Machine.find(device, None if probes is None else Path(probes).expanduser())
-    found = _model(model, _dtype(dtype), machine)
+    found = find_model(model, dtype, machine)
     if (total := parse_budget("weights", weights)) is not None:
         if 0 < total < _LEAST_WEIGHTS:
             raise SettingsError(f"weights={weights!r} is {total} bytes. Add a unit, as in '15GiB'.")
@@ -91,7 +91,8 @@ def _dtype(dtype: Any) -> torch.dtype | None:
     return None if dtype in ("auto", None) else checked_dtype(_DTYPES.get(str(dtype), dtype))
 
 
-def _model(source: Any, dtype: torch.dtype | None, machine: Machine) -> Model:
+def find_model(source: Any, asked_dtype: torch.dtype | str, machine: Machine) -> Model:
+    dtype = _dtype(asked_dtype)
     if isinstance(source, Mapping):
         return Model.plain(source, dtype)
     from kvcache.hf import sizing  # transformers is optional

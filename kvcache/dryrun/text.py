@@ -2,12 +2,13 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from kvcache.layered import spell, spell_pair
 from kvcache.sizes import compared, describe
 from kvcache.spec import dtype_name
+from kvcache.tables import table
 
 if TYPE_CHECKING:
     from kvcache.dryrun.report import Report
@@ -54,7 +55,7 @@ def _memory(report: "Report") -> Iterator[str]:
         ("workspace", describe(report.forecast.asked.transient_bytes), "only during a call"),
         ("a 16-bit cache", describe(memory.dense), against),
     ]
-    return _table("<><", [("Memory", "size", ""), *rows])
+    return table("<><", [("Memory", "size", ""), *rows])
 
 
 def _tactics(report: "Report") -> Iterator[str]:
@@ -65,7 +66,7 @@ def _tactics(report: "Report") -> Iterator[str]:
     for tactic, ms, ruled_out in report.candidates:
         obstacle = ruled_out.partition("; ")[0]
         rows.append((tactic, _ms(ms), "chosen" if tactic in report.tactics else obstacle or "not chosen"))
-    yield from _table("<><", [("Tactic", "attention a token", ""), *rows])
+    yield from table("<><", [("Tactic", "attention a token", ""), *rows])
     for (tactic, reason), layers in chosen.items():
         yield _wrap(f"{layers} of {len(report.tactics)} layers run {tactic}, because {reason}.")
 
@@ -77,7 +78,7 @@ def _formats(report: "Report") -> Iterator[str]:
         resident = f"{longest:,}" if longest is not None else "any" if bounded else "unknown"
         mark = "this plan" if (k, v) == (settings.k, settings.v) else ""
         rows.append((spell_pair(k, v), describe(vram), describe(host), _FITS[fits], resident, _ms(ms), mark))
-    yield from _table("<>>>>><", rows)
+    yield from table("<>>>>><", rows)
     if report.forecast.machine.source == "here" and report.ms and not all(each.ms for each in report.formats):
         yield "--probe-all times the other formats too."
 
@@ -92,10 +93,3 @@ def _ms(ms: float | None) -> str:
 
 def _wrap(sentences: str) -> str:
     return textwrap.fill(sentences, _WIDTH, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False)
-
-
-def _table(alignments: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, alignments, widths, strict=True)
-        yield "   ".join(f"{cell:{alignment}{width}}" for cell, alignment, width in cells).rstrip()
