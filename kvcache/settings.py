@@ -30,7 +30,7 @@ class Settings:
     audit: Any = None  # a path, or a structlog logger
 
     @classmethod
-    def parse(cls, **given: Any) -> Self:
+    def parse(cls, /, **given: Any) -> Self:
         """Settings from a user's keywords. None stands for the default."""
         names = [field.name for field in fields(cls)]
         for name in given.keys() - names:

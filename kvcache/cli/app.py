@@ -6,8 +6,10 @@ import typer
 
 from kvcache.cli import terminal
 from kvcache.cli.audit import audit
+from kvcache.cli.formats import formats
 from kvcache.cli.generate import generate
 from kvcache.cli.plan import plan
+from kvcache.cli.warm import warm
 from kvcache.errors import KVCacheError
 
 app = typer.Typer(
@@ -16,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, plan, audit):
+for command in (generate, plan, audit, formats, warm):
     app.command()(command)
 
 

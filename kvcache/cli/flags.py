@@ -2,12 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
+from kvcache import layered
+from kvcache.errors import SettingsError
 from kvcache.formats import FORMATS
 from kvcache.settings import Settings
 from kvcache.tactics import TACTICS
@@ -29,6 +32,13 @@ ModelDtype = Annotated[
     typer.Option(
         metavar="NAME",
         help="bfloat16, float16 or float32. auto is the model's own, or float32 on a CPU that is slow in 16 bits.",
+    ),
+]
+Also = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="SETTINGS",
+        help='Another cache, as it differs from the flags: q8_0, q8_0/q4_0 (K/V) or "int3 tail=512". Repeatable.',
     ),
 ]
 
@@ -83,3 +93,37 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = signature  # type: ignore[attr-defined]
     run.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}
     return run
+
+
+def candidates(settings: dict[str, Any], also: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """The flags' own settings, then those of each `--also`, by label. Each comes once."""
+    base, found = Settings.parse(**settings), dict[Settings, tuple[str, dict[str, Any]]]()
+    for changes in ({}, *map(changes_of, also)):
+        parsed = Settings.parse(**settings | changes)
+        others = [name for name in changes if name not in ("k", "v") and getattr(parsed, name) != getattr(base, name)]
+        label = " ".join([layered.spell_pair(parsed.k, parsed.v), *(f"{name}={changes[name]}" for name in others)])
+        found.setdefault(parsed, (label, settings | changes))
+    return dict(found.values())
+
+
+def changes_of(text: str) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    words = text.split()
+    if words and "=" not in words[0]:
+        k, slash, v = words.pop(0).partition("/")
+        changes |= {"k": k, "v": v if slash else k}
+    for name, _, value in (word.partition("=") for word in words):
+        if not value or name == "audit":
+            raise SettingsError(
+                f"Cannot use --also {text!r}. Give FORMAT or K/V, then any settings but `audit` as name=value, "
+                'as in "q8_0/q4_0 tail=512".'
+            )
+        changes[name.replace("-", "_")] = _typed(value)
+    return changes
+
+
+def _typed(value: str) -> Any:
+    try:
+        return json.loads(value.lower())  # numbers, true and false
+    except (ValueError, RecursionError):
+        return value
