@@ -9,6 +9,7 @@ from kvcache.cli.audit import audit
 from kvcache.cli.formats import formats
 from kvcache.cli.generate import generate
 from kvcache.cli.plan import plan
+from kvcache.cli.quality import quality
 from kvcache.cli.warm import warm
 from kvcache.errors import KVCacheError
 
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, plan, audit, formats, warm):
+for command in (generate, plan, audit, quality, formats, warm):
     app.command()(command)
 
 

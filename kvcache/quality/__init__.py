@@ -1,0 +1,6 @@
+"""What a cache's settings do to a model's predictions. `docs/quality.md` gives the method."""
+
+from kvcache.quality.report import Report
+from kvcache.quality.run import measure
+
+__all__ = ["Report", "measure"]
