@@ -12,15 +12,14 @@ from typing import NamedTuple
 import pytest
 import torch
 from rich.console import Console
-from tokenizers import Tokenizer, decoders
-from tokenizers.models import BPE
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer
 
 from kvcache import cli, hf
 from kvcache.cli import terminal, text
 from kvcache.hf import streaming
 from kvcache.settings import Settings
-from tests.models import VOCABULARY, generate, tiny
+from tests.models import generate, tiny
+from tests.passes import characters
 
 
 class Result(NamedTuple):
@@ -38,10 +37,7 @@ def model():
 @pytest.fixture(scope="module")
 def folder(model, tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
-    characters = Tokenizer(BPE({chr(32 + index): index for index in range(VOCABULARY - 1)} | {"\n": 95}, []))
-    characters.decoder = decoders.Fuse()
-    template = "User: {{ messages[0].content }}\nBot:"
-    PreTrainedTokenizerFast(tokenizer_object=characters, chat_template=template).save_pretrained(path)
+    characters(chat_template="User: {{ messages[0].content }}\nBot:").save_pretrained(path)
     model.save_pretrained(path)
     return path
 
@@ -140,7 +136,7 @@ def test_an_unreadable_prompt_file_is_explained(run, tmp_path, saved, cause):
         (["--prompt", "é", "--raw"], "no tokens"),
         (["--prompt-file", "[red]:smile:\x1b[2J"], r"[red]:smile:\x1b[2J: No such file"),
         (["--prompt-file", "."], "Is a directory"),
-        (["--prompt", "a", "-ctk", "q4"], "Did you mean 'q4_0'"),
+        (["--prompt", "a", "-ctk", "q40"], "Did you mean 'q4_0'"),
         (["--prompt", "a", "--tail", "-1"], "tail must be a whole number"),
         (["--prompt", "a", "--tail", "many"], "--tail"),
         (["--prompt", "a", "--vram", "lots"], "such as '6GiB'"),

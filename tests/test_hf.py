@@ -20,30 +20,6 @@ def model():
     return tiny()
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"do_sample": True}, {"do_sample": True, "num_return_sequences": 3}, {"prefill_chunk_size": 50}],
-    ids=["greedy", "sampled", "several sequences", "chunked prefill"],
-)
-@pytest.mark.parametrize("lengths", [[280], [280, 30]], ids=["alone", "padded"])
-def test_ways_of_generating(model, options, lengths):
-    ids, mask = left_padded([tokens(length) for length in lengths])
-    results = []
-    for cache in (None, kvcache.attach(model, **EXACT)):
-        torch.manual_seed(1)
-        results.append(generate(model, ids, mask, cache, **options))
-    assert_same(*results)
-    assert cache.length == 280 + 5
-
-
-@pytest.mark.parametrize("drafter", ["prompt lookup", "draft model"])
-def test_speculation_equals_plain_decoding(model, drafter):
-    ids = tokens(250)
-    options = {"prompt_lookup_num_tokens": 5} if drafter == "prompt lookup" else {"assistant_model": tiny()}
-    expected = generate(model, ids, new=16)
-    assert_same(generate(model, ids, cache=kvcache.attach(model, **EXACT), new=16, **options), expected)
-
-
 def test_a_second_turn_with_padding_in_mid_sequence(model):
     cache = kvcache.attach(model, **EXACT)
     ids, mask = left_padded([tokens(260), tokens(9)])

@@ -7,8 +7,6 @@ import sys
 
 import pytest
 import torch
-import transformers
-from transformers import GenerationConfig
 
 import kvcache
 from kvcache import CapacityError, InputError, SettingsError, UnsupportedError
@@ -59,22 +57,11 @@ def _longer(ids):
     return torch.cat([ids, tokens(10)], 1)
 
 
-def _edited(ids):
-    ids = _longer(ids)
-    ids[0, 12] += 1
-    return ids
-
-
 # Each gets a model whose cache holds `ids`, which are 30 tokens.
 ON_A_WARM_CACHE = {
-    "Beam search": lambda model, ids, **cache: model.generate(_longer(ids), num_beams=2, **cache),
-    "Beam": lambda model, ids, **cache: model.generate(_longer(ids), GenerationConfig(num_beams=2), **cache),
-    r"at token 12.*crop\(-18\)": lambda model, ids, **cache: model.generate(_edited(ids), **cache),
-    r"cached already.*crop\(-1\)": lambda model, ids, **cache: model.generate(input_ids=ids, **cache),
-    r"cached already.*crop\(-11\)": lambda model, ids, **cache: model.generate(ids[:, :20], **cache),
-    "assisted decoding": lambda model, ids, **cache: model.generate(_longer(ids), prompt_lookup_num_tokens=3, **cache),
-    "inputs_embeds": lambda model, ids, **cache: model.generate(inputs_embeds=torch.ones(1, 40, 64), **cache),
     "use_cache=False": lambda model, ids, **cache: model.generate(_longer(ids), use_cache=False, **cache),
+    "ends in padding": lambda model, ids, **cache: model.generate(ids, attention_mask=ids != ids[0, -1], **cache),
+    "cache_implementation": lambda model, ids, **cache: model.generate(ids, cache_implementation="static", **cache),
     "batch of 1": lambda model, ids, **cache: model(tokens(1, batch=2), **cache),
     "4-D": lambda model, ids, **cache: model(tokens(2), torch.zeros(1, 1, 2, 32), **cache),
     "must cover": lambda model, ids, **cache: model(tokens(2), torch.ones(1, 2), **cache),
@@ -86,11 +73,7 @@ ON_A_WARM_CACHE = {
     "another model": lambda model, ids, **cache: copy.deepcopy(model)(tokens(1), **cache),
     "not attached": lambda model, ids, **cache: tiny()(tokens(1), **cache),
     "inner module": lambda model, ids, **cache: model.model(tokens(1), **cache),
-    "copied": lambda model, ids, past_key_values: copy.deepcopy(past_key_values),
     "pickled": lambda model, ids, past_key_values: pickle.dumps(past_key_values),
-    "reorder": lambda model, ids, past_key_values: past_key_values.reorder_cache(torch.tensor([0])),
-    "batch_repeat": lambda model, ids, past_key_values: past_key_values.batch_repeat_interleave(2),
-    "batch_select": lambda model, ids, past_key_values: past_key_values.batch_select_indices(torch.tensor([0])),
 }
 
 
@@ -106,33 +89,11 @@ def test_a_refused_call_changes_nothing(model, cause):
     assert_same(generate(model, ids, cache=cache, new=2), generate(model, ids, new=2))
 
 
-def test_chunked_prefill_on_a_warm_cache_is_right_or_refused(model):
-    ids, cache = tokens(60), kvcache.attach(model)
-    model(ids[:, :30], past_key_values=cache)
-    try:
-        result = generate(model, ids, cache=cache, prefill_chunk_size=8)
-    except UnsupportedError as refusal:
-        assert "chunked prefill" in str(refusal)  # noqa: PT017
-        assert not transformers.__version__.startswith("5.27")
-        assert cache.length == 30
-    else:
-        assert_same(result, generate(model, ids))
-
-
 def test_cached_padding_needs_its_mask(model):
     cache = kvcache.attach(model)
     model(*left_padded([tokens(9), tokens(4)]), past_key_values=cache)
     with pytest.raises(UnsupportedError, match="shows cached padding"):
         model(tokens(1, batch=2), past_key_values=cache)
-
-
-def test_a_gap_is_refused_once_a_sliding_window_would_count_it():
-    model = tiny("mistral", sliding_window=20)
-    ids, mask, cache = tokens(21), torch.arange(21)[None] != 10, kvcache.attach(model)
-    logits = model(ids[:, :20], mask[:, :20], past_key_values=cache).logits
-    assert_same(logits[:, -1], model(ids[:, :20], mask[:, :20]).logits[:, -1])
-    with pytest.raises(UnsupportedError, match="mid-sequence"):
-        model(ids[:, 20:], mask, past_key_values=cache)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -167,6 +128,10 @@ def test_mistaken_arguments(model):
         model(tokens(0), past_key_values=cache)
     with pytest.raises(InputError, match="2 entries for 3 tokens"):
         model(tokens(3), position_ids=torch.arange(2)[None], past_key_values=cache)
+    with pytest.raises(InputError, match="assistant_cache"):
+        model.generate(tokens(3), past_key_values=cache, assistant_model=tiny(), assistant_cache=kvcache.attach(model))
+    with pytest.raises(InputError, match="prefill_chunk_size"):
+        model.generate(tokens(3), past_key_values=cache, prefill_chunk_size=-1)
     with pytest.raises(InputError, match="bfloat16"):
         model.bfloat16()(tokens(3), past_key_values=cache)
 

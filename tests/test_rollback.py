@@ -1,6 +1,5 @@
 """Cuts, windows, and calls that fail halfway."""
 
-
 import pytest
 import torch
 

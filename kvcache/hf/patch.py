@@ -81,7 +81,7 @@ class _Method:
             return self._original(*args, **kwargs)
 
     def _with_cache(self, cache: AttachedCache, given: dict[str, Any]) -> Any:
-        if cache.model() is not self._model:
+        if not cache.serves(self._model):
             raise UnsupportedError("This cache belongs to another model. Get one for this model from kvcache.attach.")
         call = functools.partial(self._original, **{self._keyword: cache})
         with media.text_only(self._model, given) as text:

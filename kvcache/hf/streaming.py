@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from transformers import TextStreamer
 
+from kvcache.hf import models
 from kvcache.hf.cache import AttachedCache
+from kvcache.hf.chunks import CHUNK
 from kvcache.spec import DECODE_TOKENS
 
 
@@ -33,29 +36,38 @@ def stream(
     tokenizer: Any,
     cache: AttachedCache,
     prompt: Sequence[int],
-    max_new_tokens: int,
+    most: int,
     on_prefill: Callable[[int], None],
     on_text: Callable[[str], None],
 ) -> Speeds:
     """`on_prefill` gets the number of prompt tokens read so far, and `on_text` each new piece of text."""
-
-    def report_prefill(*_: object) -> None:
-        if cache.length <= len(prompt):
-            on_prefill(cache.length)
-
     streamer = _TimedStreamer(tokenizer, on_text)
-    chunk = 512 if model.device.type == "cpu" else 4096  # bounds the activations, and paces the progress bar
-    with model.register_forward_hook(report_prefill):
-        _generate(model, cache, prompt, max_new_tokens=max_new_tokens, prefill_chunk_size=chunk, streamer=streamer)
+    with reporting(model, cache, len(prompt), on_prefill):
+        _generate(model, cache, prompt, max_new_tokens=most, prefill_chunk_size=chunk(model), streamer=streamer)
     start, *arrivals = streamer.times
     return Speeds(Rate(len(prompt), arrivals[0] - start), Rate(len(arrivals) - 1, arrivals[-1] - arrivals[0]))
+
+
+def chunk(model: Any) -> int:
+    """It paces the progress bar."""
+    return 512 if model.device.type == "cpu" else CHUNK
+
+
+def reporting(model: Any, cache: AttachedCache, total: int, on_prefill: Callable[[int], None]) -> RemovableHandle:
+    """A context in which `on_prefill` gets the cache's length after each chunk of a prompt of `total` tokens."""
+
+    def report(*_: object) -> None:
+        if cache.length <= total:
+            on_prefill(cache.length)
+
+    return models.decoder(model).register_forward_hook(report)
 
 
 def _generate(model: Any, cache: AttachedCache, prompt: Sequence[int], **options: Any) -> None:
     ids = torch.tensor([prompt], device=model.device)
     # A checkpoint's generation config may ask for otherwise.
-    plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "cache_implementation": None}
-    model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, use_cache=True, **plain, **options)
+    plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+    model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, **plain, **options)
 
 
 class _TimedStreamer(TextStreamer):
@@ -71,4 +83,5 @@ class _TimedStreamer(TextStreamer):
         super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._on_text(text)
+        if text:
+            self._on_text(text)
