@@ -6,6 +6,7 @@ import typer
 
 from kvcache.cli import terminal
 from kvcache.cli.audit import audit
+from kvcache.cli.chat import chat
 from kvcache.cli.formats import formats
 from kvcache.cli.generate import generate
 from kvcache.cli.plan import plan
@@ -19,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, plan, audit, quality, formats, warm):
+for command in (generate, chat, plan, audit, quality, formats, warm):
     app.command()(command)
 
 

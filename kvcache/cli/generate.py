@@ -1,5 +1,7 @@
 """`kvcache generate`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -34,15 +36,13 @@ def generate(
     files.check_apart("--audit", settings.get("audit"), prompt_file)
     prompt = text.prompt(prompt, prompt_file)
     with terminal.console.status("Starting"):
-        import torch
-
         from kvcache.hf import attach, loading, streaming
 
     loading.quieten(show_downloads=terminal.console.is_interactive)
     checkpoint = loading.Checkpoint(model)
     ids = checkpoint.encode(prompt, raw)
-    _warn_if_too_long(len(ids), max_new_tokens, checkpoint.trained_length)
-    try:
+    warn_if_too_long(len(ids), max_new_tokens, checkpoint.trained_length)
+    with explaining_memory():
         network = checkpoint.load(device, dtype.value)
         with terminal.console.status("Preparing kernels"):
             cache = attach(network, **settings)
@@ -50,16 +50,24 @@ def generate(
         with terminal.progress("Prefill", len(ids)) as on_prefill:
             tokenizer = checkpoint.tokenizer
             speeds = streaming.stream(network, tokenizer, cache, ids, max_new_tokens, on_prefill, terminal.write)
-    except torch.OutOfMemoryError:
-        raise CapacityError(
-            "The device has no memory left for the model. Lower --vram, or use a smaller model or --device cpu."
-        ) from None
     terminal.write("\n")
     _report(speeds, cache.kv)
     cache.close()
 
 
-def _warn_if_too_long(prompt: int, new: int, trained: int) -> None:
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    import torch
+
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise CapacityError(
+            "The device has no memory left for the model. Lower --vram, or use a smaller model or --device cpu."
+        ) from None
+
+
+def warn_if_too_long(prompt: int, new: int, trained: int) -> None:
     limit = f"the {trained:,} that this model was trained on"
     if prompt > trained:
         terminal.warn(

@@ -29,6 +29,10 @@ def say(label: str, message: str, colour: str) -> None:
     console.print(Text.assemble((f"{label}: ", f"bold {colour}"), inert(message)), soft_wrap=True)
 
 
+def remark(message: str) -> None:
+    console.print(inert(message), style="dim", soft_wrap=True)
+
+
 def warn(message: object) -> None:
     say("Warning", str(message), "yellow")
 

@@ -20,6 +20,16 @@ def read(path: Path) -> str:
     return text.rstrip()
 
 
+def line(data: bytes) -> str:
+    """A line of standard input, which may be a pipe from a file."""
+    try:
+        if b"\0" not in data:
+            return data.decode("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        pass
+    raise InputError("That line is not UTF-8 text, and is passed over. Set the terminal, or save the file, as UTF-8.")
+
+
 def prompt(text: str | None, path: Path | None) -> str:
     if text is None and path is not None:
         return read(path)

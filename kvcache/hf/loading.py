@@ -40,13 +40,18 @@ class Checkpoint:
 
     def encode(self, text: str, raw: bool) -> list[int]:
         """The ids of `text` as it is, or as a user's turn in the model's chat template."""
-        if not raw:
-            if not self.tokenizer.chat_template:
-                raise InputError(f"{self.name} has no chat template. Add --raw, to have it continue the text.")
-            with self._loading("the chat template of"):
-                turn = {"role": "user", "content": text}
-                text = self.tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
-        if not (ids := self.tokenizer.encode(text, add_special_tokens=raw)):
+        return self._ids(text, special=True) if raw else self.encode_chat([{"role": "user", "content": text}])
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        """The ids of a chat, up to where the model's next turn begins."""
+        if not self.tokenizer.chat_template:
+            raise InputError(f"{self.name} has no chat template. Add --raw to `generate`, to have it continue a text.")
+        with self._loading("the chat template of"):
+            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return self._ids(text, special=False)
+
+    def _ids(self, text: str, special: bool) -> list[int]:
+        if not (ids := self.tokenizer.encode(text, add_special_tokens=special)):
             raise InputError(f"The tokenizer of {self.name} makes no tokens of the prompt. Check its tokenizer files.")
         return ids
 
