@@ -132,16 +132,17 @@ class Blueprint:
         """What `KVCache.memory()` gives once the rows have the situation's length, or would need to."""
         vram, host, dense = self.fixed_bytes + shares.LANES * plan.lane_bytes, 0, 0
         for group, choice in zip(situation.groups, plan.choices, strict=True):
-            spec, layers = self.specs[group.layers[0]], len(group.layers)
-            near, far = self.layer_bytes(situation.tokens, group, choice, plan)
-            vram, host = vram + layers * near, host + layers * far
-            dense += layers * self.dense_bytes(spec, situation.tokens)
+            for layer in group.layers:
+                near, far = self.layer_bytes(layer, situation.tokens, group, choice, plan)
+                vram, host = vram + near, host + far
+                dense += self.dense_bytes(self.specs[layer], situation.tokens)
         return Memory(vram, host, dense)
 
-    def layer_bytes(self, tokens: int, group: Group, choice: Choice, plan: Plan) -> tuple[int, int]:
+    def layer_bytes(self, layer: int, tokens: int, group: Group, choice: Choice, plan: Plan) -> tuple[int, int]:
         """A layer's pools, in VRAM with its table, and on the host. The second passes its share only if it must."""
-        spec, share = self.specs[group.layers[0]], self.host_shares[group.layers[0]]
-        table = table_bytes(max(power_of_two(spec.stored_pages(tokens)), FIRST_CAPACITY), self.batch)
+        spec, share = self.specs[layer], self.host_shares[layer]
+        span = max(spec.sealed_pages(tokens) - spec.oldest_page(tokens), FIRST_CAPACITY)
+        table = table_bytes(power_of_two(span), self.batch)
         held = spec.held_pages(tokens) * self.batch
         limits = [pool_slots(held), group.most_resident]
         if choice.vram_bytes is not None:

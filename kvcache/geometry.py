@@ -55,7 +55,8 @@ class Geometry(NamedTuple):
         layers = whole("layers", given.pop("layers"), least=1)
         given |= {"k": settings.k, "v": settings.v}
         columns = {name: _each(name, value, layers) for name, value in given.items()}
-        return [_spec(settings, **{name: column[index] for name, column in columns.items()}) for index in range(layers)]
+        rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return [_spec(settings, **row).staggered(layers - 1 - index) for index, row in enumerate(rows)]
 
 
 def checked_dtype(dtype: torch.dtype) -> torch.dtype:

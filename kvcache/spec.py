@@ -1,12 +1,14 @@
 """What one layer is, and which tokens its queries read from where. Positions count a row's real tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 from kvcache.formats.layout import PAGE, STRIP, PageLayout
 from kvcache.sizes import ceil_div, round_up
 
 DECODE_TOKENS = 16  # a call with more new tokens than this is a prefill
+_STAGGER = 3  # steps between one layer's seal and the next's
 ENDLESS = 1 << 30  # the most tokens in a row, as kernels count in 32 bits; the window of a layer that has none
 
 
@@ -25,6 +27,17 @@ class LayerSpec:
     rollback: int
     window: int = ENDLESS
     invariant: bool = False  # whether a query's bits may depend on nothing but its own sequence
+    lead: int = field(default=0, compare=False)  # it seals a page this many tokens before a query first reads it
+
+    def staggered(self, layers_after: int) -> Self:
+        """With a lead of its own, so that no one step has to seal for every layer.
+
+        The page must be whole by then, and in a window it must need no further slot.
+        """
+        room = min(self.tail, PAGE) - DECODE_TOKENS
+        if self.window < ENDLESS:
+            room = min(room, self.window_pages and -self._window_tokens % PAGE)
+        return replace(self, lead=_STAGGER * layers_after % (max(room, 0) + 1))
 
     @cached_property
     def group(self) -> int:
@@ -63,18 +76,26 @@ class LayerSpec:
         """The oldest token, sinks aside, that the query at `position` sees."""
         return max(position - self.window + 1, self.sinks)
 
+    def sealed_pages(self, length: int) -> int:
+        """How many pages of a row of `length` tokens have been sealed, with any that have expired."""
+        return self.body_pages(length - 1 + self.lead)
+
     def stored_pages(self, length: int) -> int:
-        """How many sealed pages a row of `length` tokens has."""
+        """How many sealed pages a row of `length` tokens has, but for one that is sealed ahead."""
         return max(self.body_pages(length - 1) - self.oldest_page(length), 0)
+
+    @property
+    def _window_tokens(self) -> int:
+        return self.window + self.rollback + DECODE_TOKENS - self.tail
 
     @cached_property
     def window_pages(self) -> int:
         """The most pages that a row holds at once."""
-        return max(ceil_div(self.window + self.rollback + DECODE_TOKENS - self.tail, PAGE), 0)
+        return max(ceil_div(self._window_tokens, PAGE), 0)
 
     def held_pages(self, length: int) -> int:
         """The slots that a row of `length` tokens has been given, whether it came by a prompt or by decoding."""
-        return min(self.body_pages(length - 1), self.window_pages)
+        return min(self.sealed_pages(length), self.window_pages)
 
     def oldest_page(self, length: int) -> int:
         """The first page that a row of `length` tokens may still read, even after a rollback."""

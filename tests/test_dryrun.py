@@ -2,6 +2,7 @@
 
 import json
 import re
+from bisect import bisect_left
 
 import pytest
 import torch
@@ -214,9 +215,9 @@ def test_the_budget_that_a_remedy_names_is_enough(gpu):
 @pytest.mark.parametrize("limit", [{"host": 100_000}, {"tactic": "gpu_resident"}])
 def test_it_stops_fitting_where_a_real_cache_is_full(limit):
     settings = with_budget(SMALL, "cpu", 100_000, **limit)
-    last = max(n for n in range(PAGE, 2000, PAGE) if kvcache.plan(SMALL, n, **settings).fits)
+    last = bisect_left(range(1, 2000), True, key=lambda n: not kvcache.plan(SMALL, n, **settings).fits)
+    assert 3 * PAGE < last < 1999
     cache = feed(KVCache(**SMALL, **settings), last)
-    assert not kvcache.plan(SMALL, last + 1, **settings).fits
     with pytest.raises(CapacityError):
         feed(cache, 1)
 

@@ -17,7 +17,7 @@ from tests.reference import SMALL, Checked, error, tokens
     ("options", "message"),
     [
         ({"k": "int7"}, "Unknown format 'int7'"),
-        ({"v": 4}, "Unknown format 4"),
+        ({"v": 4}, "Unknown format '4'"),
         ({"tails": 4}, "Unknown setting 'tails'. Did you mean 'tail'"),
         ({"tail": -1}, "tail must be a whole number of at least 0, not -1"),
         ({"sinks": 1.5}, "sinks must be a whole number"),

@@ -74,11 +74,9 @@ def _budgets(forecast: Forecast, outcome: Outcome) -> Iterator[str]:
             f"Leave `tactic` at 'auto' so that they spill, raise `vram`, {_SHRINK}."
         )
     for group, choice in zip(outcome.situation.groups, outcome.plan.choices, strict=True):
-        share = blueprint.host_shares[group.layers[0]]
-        if (
-            share is not None
-            and blueprint.layer_bytes(outcome.situation.tokens, group, choice, outcome.plan)[1] > share
-        ):
+        first = max(group.layers, key=lambda layer: blueprint.specs[layer].lead)  # to seal a page
+        share, tokens = blueprint.host_shares[first], outcome.situation.tokens
+        if share is not None and blueprint.layer_bytes(first, tokens, group, choice, outcome.plan)[1] > share:
             yield (
                 f"The host tier is full: {describe(memory.host)} would spill, and host={describe(settings.host or 0)}. "
                 f"Raise `host` or `vram`, {_SHRINK}."

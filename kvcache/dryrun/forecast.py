@@ -73,5 +73,11 @@ class Forecast:
             return 0
         reach, pages = self.asked.specs[0].reach, range(ENDLESS // PAGE)
         # A window's pages come and go, so each length tried is one at which a page has just been sealed.
-        first = bisect_left(pages, True, key=lambda count: self.at(reach(count) + 1).memory.host > 0)
-        return reach(first) if first in pages else None
+        first = bisect_left(pages, True, key=lambda count: self._spills(reach(count) + 1))
+        if first not in pages:
+            return None
+        last = range(reach(first) - PAGE + 1, reach(first) + 1)  # layers seal in turn over these lengths
+        return last[bisect_left(last, True, key=lambda length: self._spills(length + 1))]
+
+    def _spills(self, tokens: int) -> bool:
+        return self.at(tokens).memory.host > 0

@@ -56,7 +56,10 @@ class Planner:
         observed = []
         for layer in self._layers:
             body = layer.store.body
-            observed.append(Observed(body.pages, body.pages - body.host_pages if body.host_pages else None))
+            if body.host_pages:
+                observed.append(Observed(body.pages, body.pages - body.host_pages))
+            else:
+                observed.append(Observed(body.pages - layer.store.pages_ahead, None))
         tokens = max((layer.store.seen for layer in self._layers), default=0)
         return self._blueprint.situation(tokens, self._probes, observed)
 

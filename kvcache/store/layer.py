@@ -116,7 +116,13 @@ class LayerStore:
     def settle(self) -> None:
         """Works out how long decoding can now go on by itself."""
         room = (self.spec.reach(sealed) - count for sealed, count in zip(self._sealed, self.counts, strict=True))
-        self.ready_until = self.seen + min(room)
+        self.ready_until = self.seen + min(room) - self.spec.lead
+
+    @property
+    def pages_ahead(self) -> int:
+        """Those that are sealed, but that no query has read yet."""
+        pairs = zip(self._sealed, self.counts, self.body.rows, strict=True)
+        return sum(number in pages for stop, n, pages in pairs for number in range(self.spec.body_pages(n - 1), stop))
 
     def advance(self, rows: slice, tokens: int) -> None:
         """Counts tokens that are in the ring, and in `lengths`, already."""
@@ -225,7 +231,7 @@ class LayerStore:
 
     def _rewind(self, seen: int, counts: list[int]) -> None:
         pages = self.body.pages
-        sealed = [min(old, self.spec.body_pages(count - 1)) for old, count in zip(self._sealed, counts, strict=True)]
+        sealed = [min(old, self.spec.sealed_pages(count)) for old, count in zip(self._sealed, counts, strict=True)]
         for row, keep in enumerate(sealed):
             self.body.drop(row, sorted(takewhile(keep.__le__, reversed(self.body.rows[row]))))
         if self.body.pages != pages:
@@ -250,8 +256,9 @@ class LayerStore:
         spec, fresh, stops, span, wanted = self.spec, list[PageId](), [], 0, 0
         for row, length in enumerate(lengths, rows.start):
             # `new` has been attended already, so what it pushes out of the window is never sealed.
-            oldest = self._oldest_page(row, self.counts[row] if new is None else length)
-            stops.append(max(self._sealed[row], spec.body_pages(length - 1)))
+            arrived = self.counts[row] if new is None else length
+            oldest = self._oldest_page(row, arrived)
+            stops.append(max(self._sealed[row], min(spec.sealed_pages(length), arrived // PAGE)))
             fresh += [(row, number) for number in range(max(self._sealed[row], oldest), stops[-1])]
             span = max(span, stops[-1] - oldest)
             wanted += spec.held_pages(length) - len(self.body.rows[row])
