@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvcache import capture, compiled, geometry, inputs, interrupts, replays, snapshot
 from kvcache.blueprint import Memory
+from kvcache.declines import Decline
 from kvcache.errors import CapacityError, InputError, UnsupportedError
 from kvcache.geometry import PerLayer
 from kvcache.graphed import Graphed
@@ -134,7 +135,7 @@ class KVCache:
             result = target.launch(q, k, v, scoring, return_lse, store)
         else:
             if self._promised is not None:
-                replays.catch_up([target])
+                self._counted()
             real = None if mask is None else expected.real_tokens(mask, target.store.seen, tokens)
             result = stack.attend(layer, tokens, store, q, k, v, real, scoring, return_lse)
         return (result[0], result[1]) if return_lse else result[0]
@@ -241,6 +242,10 @@ class KVCache:
         saved = path if isinstance(path, Snapshot) else Snapshot(path)
         return cls._of(saved.stack(device, weight_bytes, settings))
 
+    def decline(self, decline: Decline) -> None:
+        """Tells the user and the log of a slower way that its caller has taken, once."""
+        self._open().decline(decline)
+
     def note(self, event: str, **fields: Any) -> None:
         """Writes an event to the audit log, if there is one."""
         if log := self._open().engines[0].log:
@@ -280,7 +285,7 @@ class KVCache:
         stack = self._outside_capture()
         if self._promised is not None:
             self._promised = 0
-            replays.catch_up(stack.layers)
+            replays.catch_up(stack)
         return stack
 
     def _layer(self, index: int) -> Layer:

@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kvcache import capture, replays
 from kvcache.declines import Decline
-from kvcache.errors import InputError, KVCacheError, mention, summary
+from kvcache.errors import InputError, KVCacheError, summary
 from kvcache.stack import Stack
 
 _aten = torch.ops.aten
+_ON_DEVICE = "A step can be captured if it reads no tensor on the host, and copies none from it"
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
 
 
@@ -38,6 +39,8 @@ class _Watch(TorchDispatchMode):
 def _needs_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if operation.overloadpacket in _INDEXING:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
+    if operation in (_aten.is_nonzero.default, _aten.where.default):  # under inference mode, these arrive whole
+        return True
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     return not tags.isdisjoint(operation.tags) and kwargs.get("output_size") is None
 
@@ -55,7 +58,7 @@ class Graphed:
     def __init__(self, stack: Callable[[], Stack], step: Callable[[], Any], tokens: int) -> None:
         self._stack, self._step, self._tokens = stack, step, tokens
         self._made_for: object = None
-        self._graphs: capture.CudaGraphs | None = None  # none if it runs eagerly
+        self._capturable = False
         self._graph: _Graph | None = None
 
     @torch.no_grad()
@@ -64,12 +67,12 @@ class Graphed:
         if self._made_for is not stack.identity:
             return self._rehearse(stack)
         engine = stack.engines[0]
-        if not self._graphs or (engine.recorder and engine.recorder.wants_eager(self._tokens)):
+        if not self._capturable or (engine.recorder and engine.recorder.wants_eager(self._tokens)):
             return self._step()
         stack.prepare(self._tokens)
         engine.planner.clear_lanes()
         if self._graph is None or self._graph.arrangement != engine.planner.arrangement:
-            self._capture(stack, self._graphs)
+            self._capture(stack)
         if self._graph is None:
             return self._step()
         with stack.atomic(None) if stack.between_steps else nullcontext():
@@ -86,34 +89,36 @@ class Graphed:
 
     def _rehearse(self, stack: Stack) -> Any:
         device = stack.layers[0].store.device
-        self._graph = self._graphs = None
-        if device.type not in capture.KINDS:
+        self._graph, self._capturable = None, False
+        if not capture.wanted(device):
             self._made_for = stack.identity
             return self._step()
         several = ("the layers are on several devices", "Use one device") if len(stack.engines) > 1 else None
         if found := several or replays.obstacle(stack, self._tokens):
             self._made_for = stack.identity
-            decline(stack, *found)
+            stack.decline(refusal(*found))
             return self._step()
         stack.prepare(self._tokens)
-        graphs, watch = capture.KINDS[device.type](device), _Watch(device)
+        stack.graphs = graphs = stack.graphs or capture.KINDS[device.type](device)
+        watch = _Watch(device)
         with watch:
             result = graphs.rehearse(self._step)
         self._made_for = stack.identity
         if watch.found:
-            decline(stack, f"the step needs values on the host, in {watch.found}", "Keep the step on the device")
+            stack.decline(refusal(f"the step needs values on the host, in {watch.found}", _ON_DEVICE))
         else:
-            self._graphs = graphs
+            self._capturable = True
         return result
 
-    def _capture(self, stack: Stack, graphs: capture.CudaGraphs) -> None:
+    def _capture(self, stack: Stack) -> None:
+        assert stack.graphs
         engine = stack.engines[0]
         stack.recording = calls = list[tuple[int, int, bool]]()
         try:
-            replay, result = graphs.capture(self._step)
+            replay, result = stack.graphs.capture(self._step)
         except (KVCacheError, RuntimeError) as error:
-            self._graph = self._graphs = None
-            decline(stack, f"the capture failed ({summary(error)})", "Mend that cause")
+            self._graph, self._capturable = None, False
+            stack.decline(refusal(f"the capture failed ({summary(error)})", _ON_DEVICE))
             return
         finally:
             stack.recording = None
@@ -125,8 +130,5 @@ class Graphed:
             engine.log.once("graph", self._tokens, tokens=stack.length, step_tokens=self._tokens)
 
 
-def decline(stack: Stack, reason: str, remedy: str) -> None:
-    refusal = Decline("a CUDA graph, and runs each step eagerly, which is slower", reason, remedy)
-    if log := stack.engines[0].log:
-        log.once("decline", reason, **refusal._asdict())
-    mention(str(refusal))
+def refusal(reason: str, remedy: str) -> Decline:
+    return Decline("a CUDA graph, and runs each step eagerly, which is slower", reason, remedy)

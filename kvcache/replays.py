@@ -1,11 +1,8 @@
 """A cache inside a graph that its user replays. Replays run no Python, so the host reads its counts back."""
 
-from collections.abc import Sequence
-
 import torch
 
 from kvcache.errors import InputError, UnsupportedError
-from kvcache.layer import Layer
 from kvcache.spec import DECODE_TOKENS
 from kvcache.stack import Stack
 from kvcache.tactics.records import CPU_TAIL
@@ -36,9 +33,9 @@ def check(stack: Stack, tokens: int, mask: torch.Tensor | None) -> None:
         raise UnsupportedError(f"This call cannot be captured in a CUDA graph, because {found[0]}", found[1])
 
 
-def catch_up(layers: Sequence[Layer]) -> None:
+def catch_up(stack: Stack) -> None:
     """Counts what replays have stored. It waits for the device."""
-    stores, overrun = [layer.store for layer in layers], False
+    stores, overrun = [layer.store for layer in stack.layers], False
     for device in {store.device for store in stores}:
         here = [store for store in stores if store.device == device]
         numbers = torch.cat([part for store in here for part in (store.lengths, store.body.table.limits)])
@@ -47,7 +44,8 @@ def catch_up(layers: Sequence[Layer]) -> None:
             if lengths != store.counts or min(limits) < 0:
                 store.catch_up(lengths)
     if overrun:
+        stack.truncate(min(store.seen for store in stores))  # layers that had sealed ahead went on for longer
         raise InputError(
             "A graph was replayed past the tokens that prepare() had made room for. Those replays answered NaN and "
-            f"stored nothing, and the cache holds {stores[0].seen} tokens. Call prepare() before each replay."
+            f"stored nothing, and the cache holds {stack.length} tokens. Call prepare() before each replay."
         )

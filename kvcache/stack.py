@@ -12,8 +12,10 @@ from torch import Tensor
 
 from kvcache import interrupts
 from kvcache.blueprint import Memory
+from kvcache.capture import CudaGraphs
+from kvcache.declines import Decline
 from kvcache.engine import Engine
-from kvcache.errors import CapacityError, InputError, SettingsError, summary
+from kvcache.errors import CapacityError, InputError, SettingsError, mention, summary
 from kvcache.geometry import Geometry, checked_device, checked_dtype
 from kvcache.layer import Layer
 from kvcache.settings import Settings
@@ -95,6 +97,7 @@ class Stack:
         self.places = [placed[index] for index in sorted(placed)]  # each layer's engine, and its number there
         self.layers: list[Layer] = [engine.layers[place] for engine, place in self.places]
         self.identity = object()  # stands for its addresses, and does not keep it alive
+        self.graphs: CudaGraphs | None = None
         self.recording: list[tuple[int, int, bool]] | None = None  # the calls of a capture whose replays are counted
         self._step: _Step | None = None
 
@@ -208,6 +211,12 @@ class Stack:
     def reserve(self) -> None:
         for engine in self.engines:
             engine.reserve()
+
+    def decline(self, decline: Decline) -> None:
+        """Tells of a slower way, once."""
+        if log := self.engines[0].log:
+            log.once("decline", decline, **decline._asdict())
+        mention(str(decline))
 
     def close(self) -> None:
         for engine in self.engines:

@@ -3,9 +3,10 @@ import os
 import pytest
 import torch
 
-from kvcache import errors
+from kvcache import capture, errors
 from kvcache.kernels import routes
 from kvcache.tactics import Probe
+from tests.harness.graphs import Graphs
 from tests.reference import H100
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -31,6 +32,13 @@ def device(request, monkeypatch):
     if request.param in stand_ins:
         monkeypatch.setitem(routes.NATIVE, "cpu", stand_ins[request.param])
     return "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def graphs(device, monkeypatch):
+    """What captures graphs on `device`, which is "cuda" or the harness."""
+    monkeypatch.setitem(capture.KINDS, "cpu", Graphs)
+    return capture.KINDS[device](torch.empty(0, device=device).device)
 
 
 @pytest.fixture

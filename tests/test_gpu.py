@@ -4,7 +4,8 @@ import psutil
 import pytest
 import torch
 
-from kvcache import KVCache, KVCacheWarning, UnsupportedError
+from kvcache import KVCache, KVCacheWarning
+from kvcache.capture import CudaGraphs
 from kvcache.kernels import dense
 from tests.memory import least_vram
 from tests.reference import SMALL, TOLERANCE, Checked, attention, error, tokens
@@ -119,8 +120,23 @@ def test_the_budget_holds_inside_torch_s_kernels_too(options):
         assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - returned <= budget
 
 
-def test_capture_is_refused():
+def test_torch_s_own_capture_replays():
     cache = KVCache(**SMALL, device="cuda")
-    step = tokens(cache, 1)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(UnsupportedError, match="CUDA graph"):
-        cache.attend(0, step[0] + 1, *step[1:])
+    cache.attend(0, *tokens(cache, 380))
+    eager, step, graph = cache.fork(), tokens(cache, 1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = cache.attend(0, *step)
+    for _ in range(10):
+        cache.prepare()
+        graph.replay()
+        assert torch.equal(out, eager.attend(0, *step))
+
+
+def test_a_capture_that_cuda_rejects_leaves_torch_usable():
+    graphs, x = CudaGraphs(torch.device("cuda", 0)), torch.ones(4, device="cuda:0")
+    with pytest.raises(RuntimeError):
+        graphs.capture(lambda: x.sum().item())
+    assert torch.rand(4, device="cuda:0").lt(1).all()
+    replay, total = graphs.capture(x.sum)
+    replay()
+    assert total.item() == 4

@@ -16,6 +16,7 @@ import torch
 
 from kvcache.kernels.call import CALL
 from kvcache.kernels.cuda import CudaRoute
+from tests.harness import graphs
 
 HERE = Path(__file__).parent
 BUILT = HERE.parents[1] / "build" / "harness"
@@ -60,10 +61,12 @@ class HarnessDriver:
     def compile(self, text):
         library = _library(self.arch, text)
 
-        def launch(grid, block, arguments):
-            record, *addresses = arguments
+        def run(grid, block, record, *addresses):
             finished = library.run(*grid, *block, *map(ctypes.c_void_p, (record.ctypes.data, *addresses)))
             assert finished, "threads diverged at a barrier, or the scratch memory is too small"
+
+        def launch(grid, block, arguments):
+            graphs.queue(functools.partial(run, grid, block, arguments[0].copy(), *arguments[1:]))
 
         return launch
 
