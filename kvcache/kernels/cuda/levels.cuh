@@ -68,10 +68,12 @@ template <u32 SLOPE, u32 MINUS_MIDDLE, u32 LINEAR, u32 MULTIPLIER> struct Curve 
 template <u32 MINUS_0, u32 MINUS_4, u32 PLUS_0, u32 PLUS_4> struct Table {
   static constexpr int EXPONENT = 0;
   static DEV Tile of(const Codes<4, 0>& codes) {
+    // threadIdx.y is 0. ptxas would load a known constant into a register again for each permute.
+    const u32 minus = MINUS_0 + threadIdx.y, plus = PLUS_0 + threadIdx.y;
     return tile_of([&](int r, int j) {
       const u32 word = __byte_perm(codes.low.words[r], 0, 0x3120);  // each half now has two pairs
       const int shift = j / 2 * 16;
-      const u32 bytes = 0x80808080u + permute(PLUS_0, PLUS_4, (word ^ 0x88888888u) >> shift) - permute(MINUS_0, MINUS_4, word >> shift);
+      const u32 bytes = 0x80808080u + permute(plus, PLUS_4, (word ^ 0x88888888u) >> shift) - permute(minus, MINUS_4, word >> shift);
       return half2_sub(__byte_perm(bytes, 0x64, j % 2 ? 0x4341 : 0x4240), 0x6480 * BOTH);  // 0x6400 is 1024
     });
   }
