@@ -5,14 +5,18 @@ import torch
 
 from kvcache import KVCache
 from kvcache.formats import FORMATS
-from kvcache.kernels.support import NATIVE_FORMATS
+from kvcache.kernels.support import CUDA_ONLY
 from tests.reference import SMALL, TOLERANCE, Checked, attention, error, tokens
 
-NAMES = [name for name in FORMATS if name in NATIVE_FORMATS["cpu"]]
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
-@pytest.mark.parametrize(("k", "v"), [*zip(NAMES, NAMES[3:] + NAMES[:3], strict=True), ("int4", "int4")])
+def mixed(names):
+    """Each once as K and once as V, beside a format of another kind."""
+    return list(zip(names, names[5:] + names[:5], strict=True))
+
+
+@pytest.mark.parametrize(("k", "v"), mixed([name for name in FORMATS if name not in CUDA_ONLY]))
 def test_each_format_as_k_and_as_v(device, k, v):
     """Failure case 18, and each length around the first two seals."""
     cache = Checked(device, k=k, v=v)
@@ -20,9 +24,11 @@ def test_each_format_as_k_and_as_v(device, k, v):
         cache.feed(count)
 
 
-@pytest.mark.parametrize(("k", "v"), [pair for name in FORMATS if name not in NAMES for pair in ((name, name),)])
+@pytest.mark.parametrize("device", ["generic", "harness", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize(("k", "v"), mixed([name for name in FORMATS if name in CUDA_ONLY]))
 def test_each_cuda_only_format_as_k_and_as_v(device, k, v):
-    cache = Checked(device, k=k, v=v, allow_generic=True)
+    """Failure case 18."""
+    cache = Checked(device, k=k, v=v)
     for count in (255, 1, 1, 512, 1, 2, 5):
         cache.feed(count)
 
