@@ -9,7 +9,7 @@ import torch
 
 from kvcache import cli
 from kvcache.cli import terminal
-from kvcache.hf import generation
+from kvcache.hf import generation, loading
 from tests.models import generate, tiny
 from tests.passes import characters
 
@@ -82,6 +82,23 @@ def test_lines_read_the_same_however_they_were_saved_and_a_bad_one_is_passed_ove
     code, out, err = chat(b"\xef\xbb\xbf/etc is what?\r\ncaf\xe9\r\nT\0w\0o\0\nThree?")
     assert (code, out) == (0, chat.stock("/etc is what?", "Three?", document=""))
     assert err.count("not UTF-8") == 2
+
+
+def test_commands_and_paths_as_people_type_them(chat, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    code, out, err = chat('/clear\n/?\n/save\nOne?\n/save "~/my chat.kv"\n/exit\nTwo?\n', "--document=~/document.txt")
+    assert (code, out, err.count("/new forgets")) == (0, chat.stock("One?"), 3)
+    assert "--max-new-tokens" in err
+    assert (tmp_path / "my chat.kv").is_file()
+
+
+def test_a_control_token_in_a_users_text_stays_text(tmp_path):
+    tokenizer = characters(chat_template="{{ messages[0].content }}<end>", eos_token="<end>")
+    for each in (tiny(), tokenizer):
+        each.save_pretrained(tmp_path)
+    checkpoint, end = loading.Checkpoint(str(tmp_path)), tokenizer.eos_token_id
+    assert checkpoint.encode("a<end>b", raw=False) == [*(ord(each) - 32 for each in "a<end>b"), end]
+    assert checkpoint.encode("<end>", raw=True) == [end]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next"])

@@ -1,7 +1,7 @@
 """`kvcache chat`."""
 
 import functools
-import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import closing
@@ -38,13 +38,13 @@ def chat(
     if document and resume:
         raise InputError("A saved chat has its document already. Give --document or --resume, not both.")
     files.check_apart("--audit", settings.get("audit"), document, save, resume)
-    save, resume = (path and Path(os.path.expanduser(path)) for path in (save, resume))
+    save, resume = (path and text.path(path) for path in (save, resume))
     saves = Saves(resume)
     if save:
         saves.check(save)
     content = text.read(document) if document else ""
     with terminal.console.status("Starting"):
-        from kvcache.hf import attach, loading
+        from kvcache.hf import attach, loading, streaming
         from kvcache.hf.conversation import Conversation, History
         from kvcache.snapshot import Snapshot
 
@@ -58,6 +58,8 @@ def chat(
         network = checkpoint.load(device, dtype.value)
         with terminal.console.status("Preparing the cache"):
             cache = attach(network, snapshot=snapshot, **settings)
+            if not snapshot:
+                streaming.warm_up(network, cache)
         progress = functools.partial(terminal.progress, "Reading")
         with closing(Conversation(checkpoint, network, cache, history, progress)) as conversation:
             try:
@@ -70,17 +72,17 @@ def chat(
 def _talk(conversation: "Conversation", saves: Saves, most: int) -> None:
     for line in _lines():
         match line.split(maxsplit=1):
-            case ["/quit"]:
+            case ["/quit" | "/exit"]:
                 return
-            case ["/help"] | ["/save"]:
-                terminal.remark(_HELP)
             case ["/new"]:
                 conversation.forget()
             case ["/save", name]:
                 try:
-                    _save(conversation, saves, Path(os.path.expanduser(name)))
+                    _save(conversation, saves, text.path(name.strip("\"'")))
                 except (KVCacheError, OSError) as error:
                     terminal.say("Error", str(error), "red")
+            case [word] if re.fullmatch(r"/[A-Za-z]*\??", word):
+                terminal.remark(_HELP)
             case [_, *_]:
                 _answer(conversation, line, most)
 
@@ -111,6 +113,7 @@ def _answer(conversation: "Conversation", question: str, most: int) -> None:
     else:
         report = f"{held:,} tokens cached, {len(prompt) - held:,} read, {decode.tokens + 1:,} written"
         report += f" at {decode.tokens / decode.seconds:,.1f} a second" if decode.tokens else ""
+        report += ", the most that --max-new-tokens allows" * (decode.tokens + 1 == most)
     terminal.write("\n")
     terminal.remark(f"[{report}]")
 

@@ -1,22 +1,28 @@
 """A user's text, from a flag or a file."""
 
+import os
 from pathlib import Path
 
 from kvcache.errors import InputError
 
 
-def read(path: Path) -> str:
+def path(name: str | Path) -> Path:
+    """A shell leaves the `~` in `--flag=~/name` as it is."""
+    return Path(os.path.expanduser(name))
+
+
+def read(file: Path) -> str:
     """The file's text, without the byte order mark, carriage returns and final white space that editors add."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path(file).read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Give the path of a text file.") from None
+        raise InputError(f"Cannot read {file}: {error.strerror}. Give the path of a text file.") from None
     except UnicodeDecodeError as error:
-        raise _not_utf8(path, f"byte {error.start} is {error.object[error.start]:#04x}") from None
+        raise _not_utf8(file, f"byte {error.start} is {error.object[error.start]:#04x}") from None
     if "\0" in text:
-        raise _not_utf8(path, "it holds NUL bytes")
+        raise _not_utf8(file, "it holds NUL bytes")
     if not text.strip():
-        raise InputError(f"{path} is empty. Give a file with some text in it.")
+        raise InputError(f"{file} is empty. Give a file with some text in it.")
     return text.rstrip()
 
 
@@ -30,10 +36,10 @@ def line(data: bytes) -> str:
     raise InputError("That line is not UTF-8 text, and is passed over. Set the terminal, or save the file, as UTF-8.")
 
 
-def prompt(text: str | None, path: Path | None) -> str:
-    if text is None and path is not None:
-        return read(path)
-    if text is None or path is not None:
+def prompt(text: str | None, file: Path | None) -> str:
+    if text is None and file is not None:
+        return read(file)
+    if text is None or file is not None:
         raise InputError("Give either --prompt TEXT or --prompt-file FILE.")
     if not text.strip():
         raise InputError("--prompt is empty. Give it some text.")
@@ -44,5 +50,6 @@ def prompt(text: str | None, path: Path | None) -> str:
     return text
 
 
-def _not_utf8(path: Path, sign: str) -> InputError:
-    return InputError(f"{path} is not UTF-8 text ({sign}). If it is UTF-16 or in another encoding, save it as UTF-8.")
+def _not_utf8(file: Path, sign: str) -> InputError:
+    remedy = "If it is UTF-16, another encoding, a PDF or a Word file, save it as UTF-8 text"
+    return InputError(f"{file} is not UTF-8 text ({sign})", remedy)

@@ -12,7 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from kvcache.errors import InputError, KVCacheError
 from kvcache.geometry import checked_device, slow_in_16_bits
-from kvcache.hf import models
+from kvcache.hf import families, models
+
+_SEAM = "\0"  # where a text is cut, to be tokenized in parts
 
 
 def quieten(show_downloads: bool) -> None:
@@ -33,25 +35,33 @@ class Checkpoint:
             raise InputError(f"{name} is not a folder with a config.json. Give a model's folder, or its hub name.")
         with self._loading("the model"):
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        models.check_family(config)
+        families.check_family(config)
         self.trained_length = models.trained_length(config)
         with self._loading("the tokenizer of"):
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
     def encode(self, text: str, raw: bool) -> list[int]:
         """The ids of `text` as it is, or as a user's turn in the model's chat template."""
-        return self._ids(text, special=True) if raw else self.encode_chat([{"role": "user", "content": text}])
+        return self._ids([text], special=True) if raw else self.encode_chat([{"role": "user", "content": text}])
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        """The ids of a chat, up to where the model's next turn begins."""
+        """The ids of a chat, up to where the model's next turn begins. Only the template's control tokens count."""
         if not self.tokenizer.chat_template:
             raise InputError(f"{self.name} has no chat template. Add --raw to `generate`, to have it continue a text.")
+        messages = [message | {"content": self._disarmed(message["content"])} for message in messages]
         with self._loading("the chat template of"):
             text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        return self._ids(text, special=False)
+        return self._ids(text.split(_SEAM), special=False)
 
-    def _ids(self, text: str, special: bool) -> list[int]:
-        if not (ids := self.tokenizer.encode(text, add_special_tokens=special)):
+    def _disarmed(self, text: str) -> str:
+        """With a seam in each control token, or a document that quotes `<|im_end|>` would end its own turn."""
+        for token in self.tokenizer.added_tokens_decoder.values():
+            if token.special:
+                text = text.replace(token.content, token.content[0] + _SEAM + token.content[1:])
+        return text
+
+    def _ids(self, parts: list[str], special: bool) -> list[int]:
+        if not (ids := [each for part in parts for each in self.tokenizer.encode(part, add_special_tokens=special)]):
             raise InputError(f"The tokenizer of {self.name} makes no tokens of the prompt. Check its tokenizer files.")
         return ids
 
