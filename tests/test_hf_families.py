@@ -9,8 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import kvcache
 from kvcache import UnsupportedError
-from kvcache.hf import models
+from kvcache.hf import families, models
 from tests.models import EXACT, WRAPPERS, assert_same, generate, left_padded, tiny, tokens
+from tests.passes import joined
 
 # Every family is offered a window, so those that ignore the field are tested on it too.
 SLIDING = {"sliding_window": 40, "use_sliding_window": True}
@@ -26,12 +27,31 @@ EXTRAS = {
 UNUSUAL = ["deepseek_v3", "gemma2", "gemma4_text", "gpt_oss", "qwen3_5"]
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_each_family_equals_eager_attention(family):
     model = tiny(family, **SLIDING | EXTRAS.get(family, {}))
     ids, mask = left_padded([tokens(300), tokens(21)])
     expected = generate(model, ids, mask, use_cache=False, new=3)
     assert_same(generate(model, ids, mask, kvcache.attach(model, **EXACT), new=3), expected)
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_each_family_resumes_into_beams_and_then_verifies_drafts_on_an_edited_prompt(family, tmp_path):
+    model, ids = tiny(family, **SLIDING | EXTRAS.get(family, {})), tokens(64)
+    cache = kvcache.attach(model, **EXACT)
+    generate(model, ids[:, :45], cache=cache, new=1, prefill_chunk_size=25)
+    cache.save(tmp_path / "cache")
+    cache = kvcache.attach(model, snapshot=tmp_path / "cache")
+    expected = generate(model, ids, use_cache=False, new=2, num_beams=2)
+    assert_same(generate(model, ids, cache=cache, new=2, num_beams=2), expected)
+    ids = joined(ids[:, :50], ids[:, :5])
+    try:
+        drafted = generate(model, ids, cache=cache, new=4, prompt_lookup_num_tokens=3)
+    except ValueError as refusal:  # by transformers before 5.27
+        assert cache.recurrent
+        assert f"stateful models, such as {type(model).__name__}" in str(refusal)  # noqa: PT017
+    else:
+        assert_same(drafted, generate(model, ids, use_cache=False, new=4))
 
 
 @pytest.mark.parametrize("family", UNUSUAL)
