@@ -7,27 +7,11 @@ import torch
 from torch import Tensor
 
 from kvcache.errors import InputError, UnsupportedError
-from kvcache.hf import transcript
+from kvcache.hf import attention, transcript
 from kvcache.hf.cache import AttachedCache
 
 # Options that leave attention alone. `forward` passes any keyword on to it, so others could change what it means.
-_HARMLESS = frozenset(
-    {
-        "attention_mask",
-        "cache_position",
-        "input_ids",
-        "inputs_embeds",
-        "is_causal",
-        "labels",
-        "logits_to_keep",
-        "num_items_in_batch",
-        "output_hidden_states",
-        "position_ids",
-        "return_dict",
-        "token_type_ids",
-        "use_cache",
-    }
-)
+_HARMLESS = attention.PASSED_DOWN | {"attention_mask", "input_ids", "inputs_embeds", "is_causal"}
 
 
 def tokens(given: dict[str, Any]) -> Any:

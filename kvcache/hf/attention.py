@@ -27,21 +27,20 @@ READ_AGAIN = "_kvcache_read_again"  # set on an attention module whose keys a la
 NO_MASK = torch.empty(0, 0, 0, 0, dtype=torch.bool)
 
 # Keywords that models pass down to attention, and that mean nothing to it.
-_INERT = frozenset(
+PASSED_DOWN = frozenset(
     {
         "cache_position",
         "labels",
         "logits_to_keep",
         "num_items_in_batch",
         "output_hidden_states",
-        "output_router_logits",
         "position_ids",
         "return_dict",
         "token_type_ids",
         "use_cache",
     }
 )
-_USUAL = {"is_causal": True, "output_attentions": False}
+_USUAL = {"is_causal": True, "output_attentions": False, "output_router_logits": False}
 
 _sink_logits = weakref.WeakKeyDictionary[KVCache, dict[int, Tensor]]()
 
@@ -164,7 +163,7 @@ def attend(
 
 def _check_keywords(key: Handle, sliding_window: int | None, others: dict[str, Any]) -> None:
     for name, value in others.items():
-        if name not in _INERT and value is not None and value is not _USUAL.get(name):
+        if name not in PASSED_DOWN and value is not None and value is not _USUAL.get(name):
             raise UnsupportedError(
                 f"This model's attention was given `{name}`, which kvcache does not apply. Use transformers' own cache."
             )

@@ -93,9 +93,6 @@ class AttachedCache(Cache):
         """It rises whenever a recurrent layer's tensor is replaced. `kv` never is."""
         return self.recurrent.epoch
 
-    def advanced(self, tokens: int) -> None:
-        """Follows a step that was replayed. The stock recurrent layers keep no count on the host, so all is done."""
-
     def serves(self, model: Any) -> bool:
         return model is not None and self.model() is model
 

@@ -21,11 +21,7 @@ _SAMPLES = 64  # from each tensor of weights
 def of(model: Any) -> dict[str, Any]:
     config = json.loads(models.text_config(model).to_json_string(use_diff=False))
     fields = {name: value for name, value in config.items() if not _INCIDENTAL.fullmatch(name)}
-    first = {
-        "model_type": fields["model_type"],
-        "dtype": dtype_name(model.dtype),
-        "ranks": getattr(model, "tp_size", None) or 1,
-    }
+    first = {"model_type": fields["model_type"], "dtype": dtype_name(model.dtype), "ranks": ranks.count(model)}
     return first | fields | {"weights": _fingerprint(model)}
 
 

@@ -10,7 +10,6 @@ from kvcache.errors import UnsupportedError
 from kvcache.geometry import Geometry
 from kvcache.hf import devices, families, latent, ranks, weights
 from kvcache.hf.families import FAMILIES as FAMILIES
-from kvcache.hf.families import check_family as check_family
 
 
 def text_config(model: Any) -> Any:
@@ -29,6 +28,11 @@ def layers(model: Any) -> list[Any]:
 
 def attention_modules(model: Any) -> list[Any]:
     return [layer.self_attn for layer in layers(model) if hasattr(layer, "self_attn")]
+
+
+def recurrent_modules(model: Any) -> dict[int, Any]:
+    """By the number of their layer."""
+    return {index: layer.linear_attn for index, layer in enumerate(layers(model)) if hasattr(layer, "linear_attn")}
 
 
 def cache_layers(model: Any) -> list[int | None]:
@@ -70,7 +74,7 @@ def geometry_of(model: Any) -> dict[str, Any]:
         raise UnsupportedError(
             f"attach takes a transformers model, not {type(model).__name__}. If this wraps one, pass the model inside."
         )
-    check_family(model.config)
+    families.check_family(model.config)
     ranks.check(model)
     check_attention(model)
     shape = shape_of(model)

@@ -16,8 +16,12 @@ from kvcache.store.tiers import spare_bytes
 _OTHER_SPLITS = {"pp_size": "pipeline parallelism", "fsdp_size": "FSDP"}
 
 
+def count(model: Any) -> int:
+    return getattr(model, "tp_size", None) or 1
+
+
 def is_split(model: Any) -> bool:
-    return (getattr(model, "tp_size", None) or 1) > 1
+    return count(model) > 1
 
 
 def check(model: Any) -> None:

@@ -61,7 +61,7 @@ def _sized(name: str, config: Any, dtype: torch.dtype) -> Model:
 
 def _caveats(skeleton: Any, geometry: Geometry) -> Iterator[str]:
     layers, modules = models.layers(skeleton), models.attention_modules(skeleton)
-    if recurrent := [layer.linear_attn for layer in layers if hasattr(layer, "linear_attn")]:
+    if recurrent := models.recurrent_modules(skeleton).values():
         state = sum(_state_bytes(module, skeleton.dtype) for module in recurrent)
         yield (
             f"{len(recurrent)} of the {len(layers)} layers are recurrent. Their state takes {size(state)} a row at "
@@ -102,7 +102,7 @@ def _layers(skeleton: Any, text: Any) -> list[Any]:
 
 def _refusal(config: Any, skeleton: Any) -> str:
     try:
-        models.check_family(config)
+        families.check_family(config)
         models.check_attention(skeleton)
         if latent.used_by(models.attention_modules(skeleton)[0]):
             latent.check_quantization(getattr(config, "quantization_config", None))

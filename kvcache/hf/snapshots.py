@@ -62,5 +62,5 @@ def _own(snapshot: Snapshot) -> dict[str, Any]:
 
 def _state_devices(model: Any) -> dict[str, torch.device]:
     """By the name of each tensor of recurrent state, in `Recurrent`'s order."""
-    recurrent = [(index, layer) for index, layer in enumerate(models.layers(model)) if hasattr(layer, "linear_attn")]
-    return {_STATE.format(at, kind): next(layer.parameters()).device for at, layer in recurrent for kind in _KINDS}
+    recurrent = models.recurrent_modules(model).items()
+    return {_STATE.format(at, kind): next(module.parameters()).device for at, module in recurrent for kind in _KINDS}
