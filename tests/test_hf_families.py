@@ -150,20 +150,16 @@ def test_a_failure_between_the_readers_of_shared_keys_changes_nothing():
 
 
 @pytest.mark.parametrize("length", [1, 20])
-def test_sink_logits_are_converted_for_a_prompt_and_not_for_a_step(length):
-    model, ids = tiny("gpt_oss"), tokens(length + 2)
+def test_sink_logits_are_the_models_present_ones(length):
+    model, ids = tiny("gpt_oss"), tokens(length + 1)
     cache = kvcache.attach(model, **EXACT)
     with torch.inference_mode():
         model(ids, past_key_values=cache)
     cache.reset()
     for layer in model.model.layers:
         layer.self_attn.sinks.data = torch.tensor([-5.0, 0, 5, 20])
-    expected = model(ids).logits
-    assert_same(model(ids[:, :length], past_key_values=cache).logits, expected[:, :length])
-    model(ids[:, length:-1], past_key_values=cache)
-    for layer in model.model.layers:
-        layer.self_attn.sinks.data = torch.full((4,), torch.nan)  # which a step would show, if it read them
-    assert_same(model(ids[:, -1:], past_key_values=cache).logits, expected[:, -1:])
+    parts = [model(part, past_key_values=cache).logits for part in ids.split([length, 1], 1)]
+    assert_same(joined(*parts), model(ids).logits)
 
 
 def test_latent_attention_at_its_real_width_runs_natively():

@@ -5,7 +5,6 @@ Ours needs the queries too, so `update` stores nothing and returns a handle, and
 """
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ from transformers import AttentionInterface
 from kvcache.cache import KVCache
 from kvcache.errors import UnsupportedError
 from kvcache.hf import latent
-from kvcache.store import tiers
 
 NAME = "kvcache"
 READ_AGAIN = "_kvcache_read_again"  # set on an attention module whose keys a later layer reads too
@@ -41,8 +39,6 @@ PASSED_DOWN = frozenset(
     }
 )
 _USUAL = {"is_causal": True, "output_attentions": False, "output_router_logits": False}
-
-_sink_logits = weakref.WeakKeyDictionary[KVCache, dict[int, Tensor]]()
 
 
 class Step(NamedTuple):
@@ -145,8 +141,7 @@ def attend(
             "Call model.eval(), or train with no cache."
         )
     _check_keywords(key, sliding_window, others)
-    sink_logits = None if s_aux is None else _as_float(key, s_aux)
-    scoring: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sink_logits": sink_logits}
+    scoring: dict[str, Any] = {"scale": scaling, "softcap": softcap, "sink_logits": s_aux}
     if latent.used_by(module):
         keys = torch.cat([key.keys, value], -1)  # it cached the latent as its key, and the rotary key as its value
         out = key.kv.attend(key.layer, latent.absorb(module, query), keys, key.keys, mask=key.mask, **scoring)
@@ -172,16 +167,6 @@ def _check_keywords(key: Handle, sliding_window: int | None, others: dict[str, A
             f"This model now asks for a sliding window of {sliding_window}, which the cache was not made for. "
             "Call kvcache.attach again."
         )
-
-
-def _as_float(key: Handle, logits: Tensor) -> Tensor:
-    """Sink logits as the kernels take them. A prompt converts them, and decode steps find them at the same address."""
-    kept = _sink_logits.setdefault(key.kv, {})
-    if (fresh := key.layer not in kept) or key.keys.shape[2] > 1 or key.kv.length <= 1:
-        if fresh:
-            kept[key.layer] = tiers.empty(logits.shape, torch.float32, key.keys.device)
-        kept[key.layer].copy_(logits.detach())
-    return kept[key.layer]
 
 
 def _attend_shared(key: Handle, query: Tensor, value: Tensor, store: bool, scoring: dict[str, Any]) -> Tensor:
