@@ -1,1 +1,1 @@
-"""Speed, as ratios to torch's own kernels within one run: `python -m benchmarks`."""
+"""Speed, by `python -m benchmarks`, and the studies whose texts and rivals do not ship with the package."""

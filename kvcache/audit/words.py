@@ -19,6 +19,14 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def short_count(number: int) -> str:
+    """Such as "128k", where that is exact."""
+    units = ("M", 20), ("k", 10)
+    return next(
+        (f"{number >> bits}{unit}" for unit, bits in units if number and not number % (1 << bits)), f"{number:,}"
+    )
+
+
 def duration(ms: float) -> str:
     if ms < 1:
         return f"{1000 * ms:.{1 if ms < 0.1 else 0}f} us"

@@ -6,6 +6,7 @@ import typer
 
 from kvcache.cli import terminal
 from kvcache.cli.audit import audit
+from kvcache.cli.bench import bench
 from kvcache.cli.chat import chat
 from kvcache.cli.formats import formats
 from kvcache.cli.generate import generate
@@ -20,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, plan, audit, quality, formats, warm):
+for command in (generate, chat, plan, audit, quality, formats, warm, bench):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""`kvcache bench`: speed as a ratio to a peer in the same run. `catalogue.py` lists what is compared."""
