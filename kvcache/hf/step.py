@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kvcache.hf import attention
+from kvcache.hf import attention, graphs
 from kvcache.hf.cache import AttachedCache
 
 
@@ -14,5 +14,9 @@ def run(model: Any, cache: AttachedCache, call: Callable[..., Any], given: dict[
 
     `given` always has `position_ids`. `mask` is on the host, and None unless the new tokens hold padding.
     """
-    with attention.running(attention.Step(cache.kv, mask)):
-        return call(**given)
+
+    def forward(inputs: dict[str, Any]) -> Any:
+        with attention.running(attention.Step(cache.kv, mask)):
+            return call(**inputs)
+
+    return graphs.run(model, cache, forward, given) if mask is None else forward(given)
