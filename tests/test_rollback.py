@@ -1,4 +1,6 @@
-"""Cuts, windows, and calls that fail halfway."""
+"""Cuts, and calls that fail halfway."""
+
+from itertools import product
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ import torch
 from kvcache import CapacityError, InputError, KVCache
 from kvcache.formats import pages
 from kvcache.store.ring import Ring
+from tests.logs import Events
 from tests.memory import vram_for
 from tests.reference import SMALL, TOLERANCE, attention, error, tokens
 
@@ -41,6 +44,7 @@ def test_a_cut_within_rollback_is_as_if_the_tokens_had_never_come(device, prompt
 
 @pytest.mark.parametrize("lengths", [[800], [600], [300], [100], [3], [850, 800, 750, 700, 650, 600]])
 def test_a_deeper_cut_brings_the_page_back(device, lengths):
+    """Failure case 2: into the tail, into a page in VRAM and into one on the host."""
     cache, _ = twins(device, 900)
     before = cache.read(0)
     for length in lengths:
@@ -52,6 +56,21 @@ def test_a_deeper_cut_brings_the_page_back(device, lengths):
         out = cache.attend(0, q, k, v)
         assert count > 1 or error(out, attention(q, *cache.read(0))[0]) < TOLERANCE[cache.dtype]
     assert error(cache.read(0)[1][:, :, :length], before[1][:, :, :length]) < 0.3
+
+
+def test_the_log_names_the_tokens_that_a_deep_cut_left_inexact():
+    log = Events()
+    cache = KVCache(**SMALL, device="cpu", audit=log.logger)
+    _, k, v = tokens(cache, 900)
+    cache.append(0, k, v)
+    cache.truncate(870)
+    cache.truncate(700)
+    changed = (cache.read(0)[1] != v[:, :, :700]).any(3).any(1)[0]
+    assert [(cut["tokens"], cut["removed"], cut["inexact"]) for cut in log.named("cut")] == [
+        (700, 170, [[0, 512, 580]])
+    ]
+    assert changed[512:580].all()
+    assert not changed[580:].any()
 
 
 def test_a_cut_counts_padding():
@@ -69,41 +88,6 @@ def test_reset_keeps_the_memory_and_nothing_else(device):
     cache.reset()
     assert cache.memory()[:2] == held
     assert_same_future(cache, KVCache(**SMALL, device=device, window=500))
-
-
-def test_a_cut_past_what_a_window_keeps_changes_nothing(device):
-    cache, twin = twins(device, 2000, window=300)
-    with pytest.raises(InputError, match=r"has been freed\. Raise `rollback`"):
-        cache.truncate(1500)
-    assert_same_future(cache, twin)
-
-
-@pytest.mark.parametrize("window", [130, 256, 300, 352])
-@pytest.mark.parametrize("prepare", [False, True])
-def test_a_window_decodes_within_what_max_tokens_reserved(window, prepare):
-    cache = KVCache(**SMALL, device="cpu", window=window, max_tokens=2000)
-    held, step = cache.memory().vram, tokens(cache, 15)
-    for _ in range(130):
-        if prepare:
-            cache.prepare(15)
-        cache.attend(0, *step)
-    assert cache.memory().vram == held
-
-
-def test_a_window_rolls_in_flat_memory():
-    cache, held = KVCache(**SMALL, device="cpu", window=300), []
-    for _ in range(50):
-        cache.append(0, *tokens(cache, 60)[1:])
-        held.append(cache.memory())
-    assert held[-1] == held[20]
-    assert (cache.length, cache.read(0)[0].shape[2]) == (3000, 304)
-
-
-def test_drafts_read_a_page_that_leaves_the_window_during_the_step(device):
-    cache, twin = twins(device, 256, window=135, rollback=0)
-    step = tokens(cache, 16)
-    one_by_one = [twin.attend(0, *(x[:, :, at : at + 1] for x in step)) for at in range(16)]
-    assert error(cache.attend(0, *step), torch.cat(one_by_one, 2)) < TOLERANCE[cache.dtype]
 
 
 def test_prepare_seals_ahead_and_changes_no_output(device):
@@ -191,3 +175,38 @@ def test_atomic_refuses_what_it_could_not_undo():
             cache.truncate(3)
     twin.attend(0, *step)
     assert_same_future(cache, twin)
+
+
+def test_a_block_of_several_calls_goes_back_whole(device):
+    cache, twin = twins(device, 500, layers=2, window=300)
+
+    def overrun():
+        with cache.atomic(tokens=500):
+            for count, layer in product((1, 400, 99, 1), range(2)):
+                cache.attend(layer, *tokens(cache, count))
+
+    with pytest.raises(InputError, match="would pass the 500 tokens"):
+        overrun()
+    assert_same_future(cache, twin)
+
+
+@pytest.mark.parametrize("count", [1, 16, 200])
+def test_a_call_that_stores_nothing_answers_as_one_that_does(device, count):
+    cache, twin = twins(device, 890)
+    step = tokens(cache, count)
+    assert torch.equal(cache.attend(0, *step, store=False), twin.fork().attend(0, *step))
+    assert_same_future(cache, twin)
+
+
+def test_a_chunk_longer_than_the_ring_writes_each_slot_once(monkeypatch):
+    """Failure case 10."""
+    cache, slots, write = KVCache(**SMALL, device="cpu"), [], Ring.write
+
+    def noting(ring, rows, start, fields):
+        for _, stretch in ring._stretches(start, start + fields[0].shape[2]):
+            slots.extend(range(stretch.start, stretch.stop))
+        write(ring, rows, start, fields)
+
+    monkeypatch.setattr(Ring, "write", noting)
+    cache.attend(0, *tokens(cache, 1000))
+    assert len(slots) == len(set(slots)) == 4 + cache.specs[0].ring_slots
