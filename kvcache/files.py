@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
@@ -41,6 +42,8 @@ def write_atomically(path: Path, data: bytes | Iterable[bytes | memoryview]) -> 
     try:
         with draft.open("xb") as file:
             try:
+                if target.exists():
+                    shutil.copymode(target, draft)  # a private file stays private
                 file.writelines([data] if isinstance(data, bytes) else data)
                 file.flush()
                 os.fsync(file.fileno())

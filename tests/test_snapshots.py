@@ -199,6 +199,12 @@ def test_a_failed_save_leaves_the_old_file(path, monkeypatch):
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
 
 
+def test_saving_over_a_private_file_keeps_it_private(path):
+    path.touch(0o600)
+    KVCache(**SMALL, device="cpu").save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_version_1_opens(device):
     """The fixture holds the keys and values that it was fed. It must open in every release."""
     snapshot = Snapshot(FIXTURES / "snapshot-v1.safetensors")
