@@ -111,9 +111,11 @@ def test_new_weights_get_a_new_graph(device, both_ways):
 
 def test_hooks_are_still_called_and_the_log_says_why(device, h100_probes):
     model, log, calls = model_on(device), Events(), []
+    cache = kvcache.attach(model, audit=log.logger)
+    first, _ = generate(model, tokens(20).to(device), cache=cache, new=4)
     model.lm_head.register_forward_hook(lambda *_: calls.append(1))
     with pytest.warns(KVCacheWarning, match="declines a CUDA graph"):
-        generate(model, tokens(20).to(device), cache=kvcache.attach(model, audit=log.logger), new=6)
+        generate(model, first, cache=cache, new=6)
     assert len(calls) == 6
     assert ["forward hooks" in event["reason"] for event in log.named("decline")] == [True]
 

@@ -1,7 +1,8 @@
 """An attached model's decode steps, replayed from CUDA graphs: one for each shape of input."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from kvcache.spec import DECODE_TOKENS
 
 Forward = Callable[[dict[str, Any]], Any]
 _PLAIN = (bool, int, float, str, type(None))
+_HOLDERS = (OrderedDict, dict, list)
 _CACHE = "the cache"  # stands for it in a stored output, which must not keep it alive
 
 
@@ -51,7 +53,7 @@ class _Steps:
         """Drops the graphs if the model has changed. It cannot within a call of `generate`."""
         if cache.run is None or cache.run is not self._checked[0] or cache.epoch != self._checked[1]:
             self._checked = cache.run, cache.epoch
-            state = [cache.epoch, *_hooks(model), *_state(model)]
+            state = cache.epoch, _state(model)
             if state != self.model_state:
                 self.by_inputs, self.model_state, self.obstacle = {}, state, _obstacle(model)
 
@@ -96,20 +98,29 @@ def _hooks(model: Any) -> list[Any]:
     return [hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.")]
 
 
-def _state(model: Any) -> Iterator[object]:
-    """What a graph has baked in: the addresses of the weights, and switches such as those of a LoRA adapter."""
-    for part in model.modules():
-        yield id(part)
-        yield [
-            tensor.data_ptr() for tensor in (*part._parameters.values(), *part._buffers.values()) if tensor is not None
-        ]
+def _state(model: Any) -> list[object]:
+    """What a graph has baked in: modules, hooks, the weights' addresses, and switches such as a LoRA adapter's.
+
+    A plain call pays for it at each step.
+    """
+    parts = [model]
+    for part in parts:
+        parts += [child for child in part._modules.values() if child is not None]
+    state: list[object] = [*modules._global_forward_hooks, *modules._global_forward_pre_hooks]
+    for part in parts:
         for value in vars(part).values():
-            if isinstance(value, _PLAIN):
-                yield value
-            elif isinstance(value, list | dict) and value:
-                yield [
-                    item for item in (value.values() if isinstance(value, dict) else value) if isinstance(item, _PLAIN)
-                ]
+            kind = type(value)
+            if kind in _HOLDERS:
+                if value:
+                    state += map(_token, value if kind is list else value.values())
+            elif kind in _PLAIN:
+                state.append(value)
+    return state
+
+
+def _token(item: object) -> object:
+    """Stands for it, and does not keep it alive."""
+    return item.data_ptr() if isinstance(item, Tensor) else item if type(item) in _PLAIN else id(item)
 
 
 def _obstacle(model: Any) -> tuple[str, str] | None:
