@@ -84,6 +84,11 @@ def test_lines_read_the_same_however_they_were_saved_and_a_bad_one_is_passed_ove
     assert err.count("not UTF-8") == 2
 
 
+def test_progress_counts_only_what_is_read(chat):
+    err = chat(f"{'long ' * 120}\n", "--document", chat.document)[2]
+    assert f"512 of {_read(err)[0]} tokens" in err
+
+
 def test_commands_and_paths_as_people_type_them(chat, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     code, out, err = chat('/clear\n/?\n/save\nOne?\n/save "~/my chat.kv"\n/exit\nTwo?\n', "--document=~/document.txt")

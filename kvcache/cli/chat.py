@@ -94,6 +94,7 @@ def _lines() -> Iterator[str]:
         if typing:
             terminal.console.print("> ", style="bold", end="")
         if not (line := sys.stdin.buffer.readline()):
+            terminal.console.print(end="\n" * typing)
             return
         try:
             yield text.line(line)

@@ -61,14 +61,17 @@ class Conversation:
     def answer(self, question: str, prompt: list[int], most: int, on_text: Callable[[str], None]) -> streaming.Speeds:
         """An answer that is cut short stays in the history, as far as it was shown."""
         pieces: list[str] = []
+        held, tokenizer = self.cache.length, self._checkpoint.tokenizer
 
         def show(text: str) -> None:
             pieces.append(text)
             on_text(text)
 
         try:
-            with self._progress(len(prompt)) as report:
-                return streaming.stream(self._model, self._checkpoint.tokenizer, self.cache, prompt, most, report, show)
+            with self._progress(len(prompt) - held) as report:
+                return streaming.stream(
+                    self._model, tokenizer, self.cache, prompt, most, lambda done: report(max(done - held, 0)), show
+                )
         finally:
             if pieces:
                 self.history.turns.append((question, "".join(pieces)))
