@@ -159,6 +159,14 @@ def test_what_cannot_be_reused_is_read_again_and_logged(cause):
     assert cause in log.named("decline")[0]["reason"]
 
 
+def test_reading_a_long_document_again_is_announced_once(recwarn):
+    model, document = tiny("mistral", sliding_window=40), tokens(1100)
+    cache = kvcache.attach(model)
+    for shared, warnings in ((20, 0), (20, 0), (1100, 0), (1100, 1), (1050, 1)):
+        generate(model, joined(document[:, :shared], tokens(400)), cache=cache, new=1)
+        assert sum("fork()" in str(each.message) for each in recwarn) == warnings
+
+
 def test_hidden_states_cover_the_whole_prompt_on_a_warm_cache(model):
     ids, options = tokens(30), {"output_hidden_states": True, "return_dict_in_generate": True, "max_new_tokens": 2}
     output = model.generate(ids, past_key_values=_warm(model, ids), num_beams=2, **options)

@@ -15,7 +15,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, Linea
 from kvcache import inputs, interrupts
 from kvcache.blueprint import Memory
 from kvcache.cache import KVCache
-from kvcache.errors import InputError, UnsupportedError
+from kvcache.errors import InputError, UnsupportedError, mention
 from kvcache.hf import attention, models, rope, snapshots
 from kvcache.hf.chunks import CHUNK
 from kvcache.hf.recurrent import Recurrent
@@ -24,6 +24,8 @@ from kvcache.settings import Settings
 from kvcache.sizes import whole
 from kvcache.spec import ENDLESS
 from kvcache.tactics import Plan
+
+_NOTICEABLE = 1024  # tokens read again. Unrelated prompts share a few too, in a chat template.
 
 
 @dataclass
@@ -140,12 +142,15 @@ class AttachedCache(Cache):
         """Inside `generate`, empties the cache and has the next pass feed its first `length` tokens again."""
         if self.run is None or UNNAMED in (owed := self.ids.read(length)):
             return False
-        self.decline_reuse(reason, remedy)
+        self.decline_reuse(length, reason, remedy)
         self.reset()
         self.run.owed = owed
         return True
 
-    def decline_reuse(self, reason: str, remedy: str) -> None:
+    def decline_reuse(self, tokens: int, reason: str, remedy: str) -> None:
+        """`tokens` are those known to have been of use. The warning has no figures, so that it comes once."""
+        if tokens >= _NOTICEABLE:
+            mention(f"Cached tokens could not be kept, and are read again; the audit log says why. {remedy}.")
         self.kv.note("decline", what="to reuse cached tokens, and reads them again", reason=reason, remedy=remedy)
 
     def select(self, batch_indices: Sequence[int] | Tensor) -> None:

@@ -118,13 +118,13 @@ def _keep_prefix(cache: AttachedCache, prompt: np.ndarray, reach: int) -> None:
     rows, length = prefix.match(cached, prompt, padding_counts=bool(cache.recurrent))
     if length < cache.length and (UNNAMED in cached[:, length] or UNNAMED in prompt):
         reason = "tokens that came as embeddings, or at unusual positions, cannot be compared"
-        cache.decline_reuse(reason, "Pass input_ids, with the position_ids that generate would give them")
+        cache.decline_reuse(0, reason, "Pass input_ids, with the position_ids that generate would give them")
     if length and cache.scaling and cache.scaling.stretch(reach) != cache.stretch:
-        cache.decline_reuse(_ROPE, "Keep a cache for short prompts and one for long ones")
+        cache.decline_reuse(length, _ROPE, "Keep a cache for short prompts and one for long ones")
         length = 0
     try:
         cache.truncate(length)
     except (InputError, UnsupportedError) as refusal:
-        cache.decline_reuse(refusal.reason, "Keep a fork() of the cache from the end of the shared text")
+        cache.decline_reuse(length, refusal.reason, "Keep a fork() of the cache from the end of the shared text")
         cache.reset()
     cache.select(rows)
