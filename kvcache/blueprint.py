@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 
 from kvcache.errors import CapacityError
 from kvcache.formats.layout import PAGE
+from kvcache.kernels.refine import ledger_longs
 from kvcache.settings import Settings
 from kvcache.sizes import ceil_div, describe, power_of_two
 from kvcache.spec import ENDLESS, LayerSpec
@@ -30,6 +31,14 @@ class Memory(NamedTuple):
     vram: int  # all that the cache holds on its device
     host: int
     dense: int  # what a plain 16-bit cache of the same tokens would take
+
+
+class Pools(NamedTuple):
+    """One layer's, in bytes."""
+
+    vram: int  # with its table
+    spilled: int
+    twins: int  # the exact rows of `refine`, on the host too
 
 
 class Observed(NamedTuple):
@@ -61,13 +70,17 @@ class Blueprint:
 
     @cached_property
     def first_table_bytes(self) -> int:
-        return table_bytes(FIRST_CAPACITY, self.batch)
+        return self.table_bytes(FIRST_CAPACITY)
+
+    def table_bytes(self, capacity: int) -> int:
+        return table_bytes(capacity, self.batch, bool(self.settings.refine))
 
     @cached_property
     def fixed_bytes(self) -> int:
-        """Held whatever the length: the route's scratch memory, and each layer's ring and lengths."""
+        """Held whatever the length: the route's scratch memory, and each layer's ring, lengths and ledger."""
         counters = 8 * self.batch * (2 if self.settings.tactic == CPU_TAIL else 1)  # that tactic adds borders
-        return self.route_bytes + sum(ring_bytes(spec, self.batch, self.dtype) + counters for spec in self.specs)
+        rings = sum(ring_bytes(spec, self.batch, self.dtype) + counters for spec in self.specs)
+        return self.route_bytes + rings + sum(8 * ledger_longs(spec, self.batch) for spec in self.specs)
 
     @cached_property
     def least_vram(self) -> int:
@@ -91,7 +104,10 @@ class Blueprint:
 
     @cached_property
     def host_shares(self) -> list[int | None]:
-        groups = self.situation(0).groups
+        groups = tuple(
+            replace(group, slot_bytes=group.slot_bytes + self.specs[group.layers[0]].twin_bytes(self.dtype.itemsize))
+            for group in self.situation(0).groups
+        )
         divided = zip(groups, shares.divide(self.settings.host, groups), strict=True)
         by_layer = {layer: share for group, share in divided for layer in group.layers}
         return [by_layer[layer] for layer in range(len(self.specs))]
@@ -111,7 +127,8 @@ class Blueprint:
         most = None if spec.window == ENDLESS else spec.window_pages * self.batch
         resident = self.most_resident if seen.most_resident is None else seen.most_resident
         subject = spec.subject(self.batch, self.dtype)
-        return Group(tuple(layers), subject, spec.slot_bytes, seen.pages, most, resident)
+        fetched = round(spec.refine * spec.twin_bytes(self.dtype.itemsize))
+        return Group(tuple(layers), subject, spec.slot_bytes, seen.pages, most, resident, fetched)
 
     @staticmethod
     def host_granule(spec: LayerSpec, plan: Plan) -> int:
@@ -133,22 +150,25 @@ class Blueprint:
         vram, host, dense = self.fixed_bytes + shares.LANES * plan.lane_bytes, 0, 0
         for group, choice in zip(situation.groups, plan.choices, strict=True):
             for layer in group.layers:
-                near, far = self.layer_bytes(layer, situation.tokens, group, choice, plan)
-                vram, host = vram + near, host + far
+                held = self.layer_bytes(layer, situation.tokens, group, choice, plan)
+                vram, host = vram + held.vram, host + held.spilled + held.twins
                 dense += self.dense_bytes(self.specs[layer], situation.tokens)
         return Memory(vram, host, dense)
 
-    def layer_bytes(self, layer: int, tokens: int, group: Group, choice: Choice, plan: Plan) -> tuple[int, int]:
-        """A layer's pools, in VRAM with its table, and on the host. The second passes its share only if it must."""
+    def layer_bytes(self, layer: int, tokens: int, group: Group, choice: Choice, plan: Plan) -> Pools:
+        """Those on the host pass the layer's share only if they must."""
         spec, share = self.specs[layer], self.host_shares[layer]
         span = max(spec.sealed_pages(tokens) - spec.oldest_page(tokens), FIRST_CAPACITY)
-        table = table_bytes(power_of_two(span), self.batch)
+        table = self.table_bytes(power_of_two(span))
         held = spec.held_pages(tokens) * self.batch
         limits = [pool_slots(held), group.most_resident]
         if choice.vram_bytes is not None:
             limits.append(max(choice.vram_bytes + self.first_table_bytes - table, 0) // spec.slot_bytes)
         near = min(limit for limit in limits if limit is not None)
         far = pool_slots(max(held - near, 0), self.host_granule(spec, plan))
+        twin = spec.twin_bytes(self.dtype.itemsize)
+        twins = pool_slots(held) * twin
         if share is not None:
-            far = max(min(far, share // spec.slot_bytes), held - near)
-        return table + near * spec.slot_bytes, far * spec.slot_bytes
+            twins = twin and max(min(twins, share // twin * twin), held * twin)
+            far = max(min(far, (share - twins) // spec.slot_bytes), held - near)
+        return Pools(table + near * spec.slot_bytes, far * spec.slot_bytes, twins)

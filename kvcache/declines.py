@@ -49,6 +49,9 @@ def judge(settings: Settings, route: str, trouble: Callable[[], tuple[str, str] 
     if settings.tactic == CPU_TAIL and settings.batch_invariant:
         reason = "its bits depend on which pages have spilled, and `batch_invariant` is set"
         raise RefusedError(Decline(f"the tactic {CPU_TAIL}", reason, "Choose another tactic"))
+    if settings.tactic == CPU_TAIL and settings.refine:
+        reason = "`refine` picks rows by their weight in the whole softmax, which that tactic splits"
+        raise RefusedError(Decline(f"the tactic {CPU_TAIL}", reason, "Choose another tactic"))
     if unread := unread_by(route, settings):
         verdict = _without_kernel(settings, route, " or ".join(unread))
     elif found := trouble():

@@ -21,7 +21,7 @@ from kvcache.sizes import ceil_div, describe
 from kvcache.spec import LayerSpec
 from kvcache.store import rows
 from kvcache.store.layer import LayerStore
-from kvcache.store.table import table_bytes, upload
+from kvcache.store.table import upload
 from kvcache.store.tiers import Tier, ordinary, spare_bytes
 from kvcache.tactics import Plan, shares
 from kvcache.tactics.records import RESIDENT
@@ -158,7 +158,7 @@ class Engine:
     def _make_room(self, new: Blueprint, plan: Plan) -> None:
         """Spills until the pages fit the new shares, with both engines' exact tails beside them for a moment."""
         mine, shares_now = self.blueprint, [choice.vram_bytes for choice in plan.by_layer]
-        tables = [table_bytes(layer.store.body.table.capacity, new.batch) for layer in self.layers]
+        tables = [new.table_bytes(layer.store.body.table.capacity) for layer in self.layers]
         limits = [
             None if share is None else share + new.first_table_bytes - table
             for share, table in zip(shares_now, tables, strict=True)
@@ -203,25 +203,31 @@ class Engine:
         far = Tier(
             _CPU, self.route.allocate_host, blueprint.host_shares[index], granule=blueprint.host_granule(spec, plan)
         )
+        twins = Tier(_CPU, far.allocate, far.limit)
         if settings.tactic == RESIDENT:
             far = Tier(_CPU, far.allocate, limit=0, spent=f"tactic={RESIDENT!r} allows no pages")
         workspace = blueprint.workspaces[index]
-        return Layer(
-            LayerStore(spec, blueprint.batch, blueprint.dtype, workspace.tile, near, far), self.route, workspace
-        )
+        store = LayerStore(spec, blueprint.batch, blueprint.dtype, workspace.tile, near, far, twins)
+        return Layer(store, self.route, workspace)
 
 
 def _memory(blueprint: Blueprint, layers: Sequence[Layer], lane_bytes: int) -> Memory:
     vram = blueprint.fixed_bytes + shares.LANES * lane_bytes + sum(layer.store.body.vram.held for layer in layers)
     dense = sum(blueprint.dense_bytes(layer.spec, layer.store.seen) for layer in layers)
-    return Memory(vram, sum(layer.store.body.host.held for layer in layers), dense)
+    return Memory(vram, sum(layer.store.body.host_bytes for layer in layers), dense)
 
 
 def _check_reservation(blueprint: Blueprint) -> None:
     """Refuses a `max_tokens` that free memory cannot hold. Allocating would not show it: RAM is promised lazily."""
     tokens = blueprint.settings.max_tokens or 0
     needed = blueprint.batch * sum(spec.held_pages(tokens) * spec.slot_bytes for spec in blueprint.specs)
-    if needed and needed > (free := sum(spare_bytes(tier) for tier in {blueprint.device, _CPU})):
+    twins = sum(spec.held_pages(tokens) * spec.twin_bytes(blueprint.dtype.itemsize) for spec in blueprint.specs)
+    if twins and (twins := twins * blueprint.batch) > (free := spare_bytes(_CPU)):
+        raise CapacityError(
+            f"max_tokens={tokens} takes {describe(twins)} of exact rows, but {describe(max(free, 0))} of RAM is free",
+            "Lower it, or leave out `refine`",
+        )
+    if needed and (needed := needed + twins) > (free := sum(spare_bytes(tier) for tier in {blueprint.device, _CPU})):
         raise CapacityError(
             f"max_tokens={tokens} takes {describe(needed)} of pages, but {describe(max(free, 0))} of memory is free",
             "Lower it, or choose narrower formats",

@@ -8,13 +8,13 @@ import torch
 from kvcache import formats
 from kvcache.errors import SettingsError
 from kvcache.formats.layout import PageLayout
+from kvcache.kernels import refine
 from kvcache.settings import Settings
 from kvcache.sizes import whole
-from kvcache.spec import ENDLESS, LayerSpec
+from kvcache.spec import ENDLESS, LARGEST_HEAD, LayerSpec
 
 PerLayer = int | Sequence[int]
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-LARGEST_HEAD = 576
 
 
 def _each(name: str, value: object, layers: int) -> Sequence[Any]:
@@ -35,9 +35,13 @@ def _spec(settings: Settings, k: str, v: str, sliding_window: object, **given: o
     if sliding_window is not None:  # the model's own rule, which has no sinks
         window, sinks = min(whole("sliding_window", sliding_window, least=1), ENDLESS), 0
     layout = PageLayout.of(formats.get(k), formats.get(v), k_dim, v_dim)
-    return LayerSpec(
-        q_heads, kv_heads, layout, settings.tail, sinks, settings.rollback, window, settings.batch_invariant
-    )
+    if settings.refine and q_heads // kv_heads > (most := refine.largest_group(layout)):
+        raise SettingsError(
+            f"At a head size of {max(k_dim, v_dim)}, `refine` serves up to {most} query heads for each KV head, and "
+            f"this layer has {q_heads // kv_heads}. Leave out `refine`."
+        )
+    modes = settings.batch_invariant, settings.refine or 0.0
+    return LayerSpec(q_heads, kv_heads, layout, settings.tail, sinks, settings.rollback, window, *modes)
 
 
 class Geometry(NamedTuple):

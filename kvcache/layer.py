@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from kvcache.errors import CapacityError
-from kvcache.kernels import dense, tiled
+from kvcache.formats.layout import PAGE
+from kvcache.kernels import dense, refine, refined, tiled
 from kvcache.kernels.call import Decode, Operands, Scoring
 from kvcache.kernels.route import Route
 from kvcache.spec import DECODE_TOKENS, ENDLESS
 from kvcache.store import padding
 from kvcache.store.layer import Cut, LayerStore
+from kvcache.store.tiers import empty
 from kvcache.store.tokens import Arrivals, Span
 from kvcache.workspace import Workspace
 
@@ -26,7 +28,10 @@ class Layer:
 
     def __init__(self, store: LayerStore, route: Route, workspace: Workspace) -> None:
         self.store, self.spec, self._workspace = store, store.spec, workspace
-        self.native = route.decoder(Operands(store.spec, store.ring.fields, store.lengths, store.body.table.directory))
+        longs = refine.ledger_longs(store.spec, store.batch)
+        self.ledger = empty((longs,), torch.int64, store.device).zero_() if longs else None
+        storage = store.ring.fields, store.lengths, store.body.table.directory
+        self.native = route.decoder(Operands(store.spec, *storage, ledger=self.ledger))
         self.decode: Decode | None = self.native  # as its tactic wraps it
         self._tiling = tiled.Tiling(store.spec, workspace.tile, route.tile_dtype)
         self._rows = slice(0, store.batch)
@@ -104,7 +109,7 @@ class Layer:
         with self._plain_torch():
             for row, size in enumerate(sizes):
                 at = max(sizes) - size
-                for span in store.visible(row, store.counts[row] - 1):
+                for span in store.visible(row, store.counts[row] - 1, store.decoded):
                     tokens = slice(at, at := at + span.k.shape[2])
                     k[row, :, tokens], v[row, :, tokens] = span.k[0], span.v[0]
         return k, v
@@ -152,10 +157,11 @@ class Layer:
     ) -> tuple[Tensor, Tensor | None]:
         out = q.new_zeros((*q.shape[:3], self.spec.layout.v.dim))
         lse = q.new_full(q.shape[:3], -torch.inf, dtype=torch.float32) if want_lse else None
+        generic = partial(self._tiled, ledger=self.ledger)
         for rows, run in self._runs(real, q.shape[2]):
             for tokens in self._steps(rows, run):
                 index = rows, _ALL, tokens
-                step = self.decode if self.decode and not self._prefills(run.stop - run.start) else self._tiled
+                step = self._tiled if self._prefills(run.stop - run.start) else self.decode or generic
                 step(rows.start, q[index], k[index], v[index], out[index], None if lse is None else lse[index], scoring)
                 if step is self.decode:
                     self.store.advance(rows, tokens.stop - tokens.start)
@@ -196,13 +202,28 @@ class Layer:
             at += tokens
 
     def _tiled(
-        self, first_row: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, scoring: Scoring
+        self,
+        first_row: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor | None,
+        scoring: Scoring,
+        ledger: Tensor | None = None,
     ) -> None:
+        """With a ledger it refines, as decoding does. Without, it reads the body as well as that is known."""
         store = self.store
         for index, row in enumerate(range(first_row, first_row + len(q))):
             one, start = slice(index, index + 1), store.counts[row]
             past, own = partial(store.visible, row, start), Span(start, k[one], v[one])
-            tiled.attend(self._tiling, q[one], own, past, scoring, out[one], None if lse is None else lse[one])
+            results = out[one], None if lse is None else lse[one]
+            if ledger is None:
+                tiled.attend(self._tiling, q[one], own, past, scoring, *results)
+                continue
+            body = self.spec.window_start(start), self.spec.body_pages(start) * PAGE
+            parts = partial(past, lambda *_: ()), partial(store.decoded, row, *body), partial(store.picked, row)
+            refined.attend(self._tiling, q[one], own, refined.Past(*parts), scoring, *results, ledger)
 
     def _extend(self, rows: slice, new: Arrivals) -> None:
         if len(set(self.store.counts[rows])) == 1:

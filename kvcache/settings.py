@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any, Self
 
 from kvcache import layered
@@ -20,6 +21,7 @@ class Settings:
     sinks: int = 4
     rollback: int = 32
     window: int | None = None
+    refine: float | None = None
     vram: int | None = None  # None is "auto"
     host: int | None = None
     max_tokens: int | None = None
@@ -58,6 +60,10 @@ def _canonical(name: str, value: Any) -> Any:
             return parse_budget(name, value)
         case "window" | "max_tokens":
             return whole(name, value, least=1)
+        case "refine":
+            if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+                raise SettingsError(f"refine must be a share from 0 to 1, such as 0.01, not {value!r}.")
+            return float(value) or None
         case "tactic":
             if value not in ("auto", *TACTICS):
                 raise unknown("tactic", value, ("auto", *TACTICS))

@@ -44,7 +44,8 @@ def save(stack: Stack, path: str | os.PathLike[str], tensors: Mapping[str, Tenso
     layers = [contents.describe(layer.store) for layer in stack.layers]
     settings = stack.engines[0].blueprint.settings.as_json()
     shape = stack.recipe.shape._asdict() | {"batch": stack.batch, "dtype": dtype_name(stack.recipe.dtype)}
-    state = _State(shape, {name: settings[name] for name in (*MEANING, "batch_invariant")}, layers, metadata)
+    kept = (*MEANING, "batch_invariant", *["refine"] * bool(settings["refine"]))
+    state = _State(shape, {name: settings[name] for name in kept}, layers, metadata)
     try:
         text = msgspec.json.encode(state, enc_hook=_plain_number).decode()
     except (TypeError, ValueError, OverflowError) as error:
@@ -144,6 +145,8 @@ class Snapshot:
     def _check(self, settings: Settings, remedy: str) -> None:
         """Refuses settings under which its bytes would mean something else."""
         saved = Settings.parse(**self.settings)
+        if settings.refine and not saved.refine:
+            raise SettingsError(f"{self.path} was saved without `refine`, so it has no exact rows", remedy)
         for name in MEANING:
             was, now = (getattr(each, name) for each in (saved, settings))
             if self._by_layer(was) != self._by_layer(now):

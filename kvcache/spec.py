@@ -9,6 +9,7 @@ from kvcache.sizes import ceil_div, round_up
 
 DECODE_TOKENS = 16  # a call with more new tokens than this is a prefill
 _STAGGER = 3  # steps between one layer's seal and the next's
+LARGEST_HEAD = 576
 ENDLESS = 1 << 30  # the most tokens in a row, as kernels count in 32 bits; the window of a layer that has none
 
 
@@ -27,6 +28,7 @@ class LayerSpec:
     rollback: int
     window: int = ENDLESS
     invariant: bool = False  # whether a query's bits may depend on nothing but its own sequence
+    refine: float = 0.0  # the share of the body that a query reads again, from exact rows on the host
     lead: int = field(default=0, compare=False)  # it seals a page this many tokens before a query first reads it
 
     def staggered(self, layers_after: int) -> Self:
@@ -48,6 +50,10 @@ class LayerSpec:
         """One page of each KV head: the unit that is allocated, addressed and spilled."""
         return self.kv_heads * self.layout.nbytes
 
+    def twin_bytes(self, itemsize: int) -> int:
+        """The exact rows of one slot, which `refine` keeps: [KV heads, PAGE, K's width + V's width]."""
+        return self.kv_heads * PAGE * (self.layout.k.width + self.layout.v.width) * itemsize if self.refine else 0
+
     @cached_property
     def sink_slots(self) -> int:
         return round_up(self.sinks, STRIP)
@@ -61,7 +67,7 @@ class LayerSpec:
         """All that a probe's result depends on, the machine aside."""
         k, v = self.layout.k, self.layout.v
         heads = f"{self.q_heads}/{self.kv_heads} heads of {k.dim}/{v.dim}"
-        exact = f"tail {self.tail}+{self.sinks}" + ", invariant" * self.invariant
+        exact = f"tail {self.tail}+{self.sinks}" + ", invariant" * self.invariant + ", refined" * bool(self.refine)
         return f"{k.format.name}/{v.format.name}, {heads}, {dtype_name(dtype)}, batch {batch}, {exact}"
 
     def body_pages(self, position: int) -> int:

@@ -151,7 +151,9 @@ class Stack:
         return all(layer.store.seen + tokens <= layer.store.ready_until for layer in self.layers)
 
     def prepare(self, tokens: int) -> None:
-        for index, layer in enumerate(() if self.ready(tokens) else self.layers):
+        for index, layer in enumerate(self.layers):
+            if layer.store.seen + tokens <= layer.store.ready_until:
+                continue
             if not self._step or index not in self._step.marks:  # going back may need what has left the window since
                 layer.store.expire()
             mark = layer.store.mark(0)

@@ -1,6 +1,7 @@
 """The kernel compiles with NVRTC alone: no toolkit, no header and no GPU (failure case 32)."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,16 +11,18 @@ from kvcache import formats
 from kvcache.formats.layout import PageLayout
 from kvcache.kernels.cuda import source
 from kvcache.kernels.cuda.shapes import Variant
+from kvcache.kernels.refine import COUNTING, MEASURING, REFINING
 from kvcache.kernels.support import NATIVE_FORMATS
 from kvcache.spec import LayerSpec
 
 NAMES = sorted(NATIVE_FORMATS["cuda"])
 
 
-def spilled_bytes(k="int4", v="int4", arch=90, dim=128, queries=4, dtype=torch.bfloat16, invariant=False):
+def spilled_bytes(k="int4", v="int4", arch=90, dim=128, queries=4, dtype=torch.bfloat16, invariant=False, stage=0):
     """Compiles as CuPy does, and reads ptxas's report."""
     layout = PageLayout.of(formats.get(k), formats.get(v), dim, dim)
-    variant = Variant.serving(LayerSpec(queries, 1, layout, 128, 4, 32, invariant=invariant), 1)
+    spec = LayerSpec(queries, 1, layout, 128, 4, 32, invariant=invariant, refine=0.01 * bool(stage))
+    variant = replace(Variant.serving(spec, 1), stage=stage)
     text = source.hardware() + source.portable(variant, dtype)
     options = [option.encode() for option in (*source.OPTIONS, "-ftz=true", f"-arch=sm_{arch}", "-Xptxas=-v")]
     options += [b"--no-cache"]  # a cached result has no report
@@ -46,6 +49,11 @@ def test_the_default_pair_on_each_architecture(arch):
 @pytest.mark.parametrize(("arch", "queries"), [(75, 4), (90, 4), (90, 16)])
 def test_the_invariant_kernel(arch, queries):
     assert spilled_bytes(arch=arch, queries=queries, invariant=True) <= 64
+
+
+@pytest.mark.parametrize(("arch", "stage"), [(90, MEASURING), (90, COUNTING), (90, REFINING), (75, REFINING)])
+def test_the_launches_of_refine(arch, stage):
+    assert spilled_bytes("int2", "int2", arch, stage=stage) <= 64
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,11 @@ def _setting(name: str, metavar: str, text: str, *aliases: str, unset: str = "no
         show_default=False,
         rich_help_panel="Cache settings",
     )
-    kinds = {"N": Annotated[int | None, option], "": Annotated[bool | None, option]}
+    kinds = {
+        "N": Annotated[int | None, option],
+        "SHARE": Annotated[float | None, option],
+        "": Annotated[bool | None, option],
+    }
     annotation = kinds.get(metavar, Annotated[str | None, option])
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
@@ -68,6 +72,7 @@ _SETTINGS = (
     _setting("sinks", "N", "First tokens kept exact."),
     _setting("rollback", "N", "Tokens that can be removed without a trace."),
     _setting("window", "N", "Keep only the sinks and this many newest tokens."),
+    _setting("refine", "SHARE", "Keep exact rows on the host, and read about this share again, such as 0.01."),
     _setting("vram", "SIZE", "Budget on the device, such as 6GiB.", unset="auto"),
     _setting("host", "SIZE", "Budget for pages that spill to host memory.", unset="auto"),
     _setting("max_tokens", "N", "Reserve memory for this length at the start."),

@@ -76,7 +76,7 @@ def _budgets(forecast: Forecast, outcome: Outcome) -> Iterator[str]:
     for group, choice in zip(outcome.situation.groups, outcome.plan.choices, strict=True):
         first = max(group.layers, key=lambda layer: blueprint.specs[layer].lead)  # to seal a page
         share, tokens = blueprint.host_shares[first], outcome.situation.tokens
-        if share is not None and blueprint.layer_bytes(first, tokens, group, choice, outcome.plan)[1] > share:
+        if share is not None and sum(blueprint.layer_bytes(first, tokens, group, choice, outcome.plan)[1:]) > share:
             yield (
                 f"The host tier is full: {describe(memory.host)} would spill, and host={describe(settings.host or 0)}. "
                 f"Raise `host` or `vram`, {_SHRINK}."

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from kvcache.formats.layout import PageLayout
 from kvcache.spec import LayerSpec
 
 # An address, and strides in elements.
@@ -15,7 +16,7 @@ _VIEW = np.dtype([(name, np.int64) for name in ("at", "row", "head", "token", "c
 _FIXED = (
     *("ring_k", "ring_v", "ring_energy", "lengths", "directory", "borders", "far"),
     *("batch", "kv_heads", "group", "tail", "sinks", "window", "sink_slots", "ring_slots"),
-    *("exact_splits", "body_splits"),
+    *("exact_splits", "body_splits", "ledger"),
 )
 # `struct Call` in cuda/call.cuh has the same fields, and says what they mean.
 CALL = np.dtype(
@@ -24,10 +25,17 @@ CALL = np.dtype(
         *((name, np.int64) for name in ("sink_logits", "first_row", "rows", "tokens")),
         *((name, np.float32) for name in ("scale", "softcap")),
         *((name, np.int64) for name in _FIXED),
+        ("refine", np.float64),
     ]
 )
 _CHANGING = struct.Struct("=29q2f")
 _ABSENT = (0,) * 5
+_QUAD_CHANNELS = 512  # quads x width: what shared memory and the output's registers can hold
+
+
+def most_quads(layout: PageLayout) -> int:
+    """The fours of queries that one block of the CUDA kernel can serve."""
+    return min(max(_QUAD_CHANNELS // max(layout.k.width, layout.v.width), 1), 4)
 
 
 class Scoring(NamedTuple):
@@ -48,6 +56,7 @@ class Operands:
     directory: Tensor
     borders: Tensor | None = None  # for each row, the first page to read
     far: bool = False  # the CPU alone: read the pages before the border, and nothing else
+    ledger: Tensor | None = None  # see refine.py
 
 
 Launch = Callable[[np.ndarray, int, int], None]  # the record, its `rows` and its `tokens`
@@ -55,7 +64,7 @@ Decode = Callable[[int, Tensor, Tensor, Tensor, Tensor, Tensor | None, Scoring],
 
 
 class Decoder:
-    """Appends up to 16 tokens to the ring, attends, and advances `lengths`, in one launch.
+    """Appends up to 16 tokens to the ring, attends, and advances `lengths`, in one launch, or three with `refine`.
 
     The pages that those queries read must be sealed. `known` has fields of the record that the route decides.
     """
@@ -67,8 +76,8 @@ class Decoder:
         known |= dict(zip(("ring_k", "ring_v", "ring_energy"), map(Tensor.data_ptr, operands.ring), strict=False))
         known |= {"lengths": operands.lengths.data_ptr(), "directory": operands.directory.data_ptr()}
         known |= {"batch": len(operands.lengths), "far": operands.far}
-        known |= {"borders": 0 if operands.borders is None else operands.borders.data_ptr()}
-        for name in _FIXED:
+        known |= {name: x.data_ptr() for name in ("borders", "ledger") if (x := getattr(operands, name)) is not None}
+        for name in (*_FIXED, "refine"):
             self._record[name] = known.get(name, getattr(operands.spec, name, 0))
 
     def __call__(

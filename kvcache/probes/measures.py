@@ -42,7 +42,9 @@ def _points(sizes: Sequence[int], unit: int, calls_for: Callable[[int], Calls], 
 def _attention(subject: Subject, route: Route, limits: tuple[int, int], allowance: int, pinned: bool = False) -> Points:
     room = allowance - subject.overhead(route)
     largest, pool = (max(min(nbytes // subject.row_bytes, _MOST_PAGES * TURNS), 2) for nbytes in limits)
-    pool = min(pool, room // (8 * subject.batch + (0 if pinned else subject.row_bytes)))
+    pool = min(
+        pool, room // (8 * subject.batch * (1 + bool(subject.spec.refine)) + (0 if pinned else subject.row_bytes))
+    )
     if pool < 2:
         raise MemoryError("the budget leaves no room for it")
     largest = min(largest, pool, _MOST_PAGES)

@@ -2,8 +2,10 @@
 
 Rows share pages, and so do a cache and its forks. A page that two caches hold stays where it is, so neither
 ever has to tell the other anything. It counts against the budget of each.
+With `refine` each page has a *twin*, always on the host, which holds its exact rows and lives as long as it does.
 """
 
+import copy
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -24,9 +26,10 @@ _age = attrgetter("number")  # lower is older
 
 
 class Page:
-    __slots__ = ("bodies", "number", "resident", "slot")
+    __slots__ = ("bodies", "number", "resident", "slot", "twin")
     slot: Slot
     resident: bool
+    twin: "Page"
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -48,12 +51,13 @@ def runs(slots: Sequence[Slot]) -> Iterator[tuple[slice, Tensor]]:
 
 
 class Body:
-    def __init__(self, batch: int, slot_bytes: int, vram: Tier, host: Tier) -> None:
+    def __init__(self, batch: int, slot_bytes: int, vram: Tier, host: Tier, twins: Pool | None = None) -> None:
         self.near, self.far = dict[Page, int](), dict[Page, int]()  # by tier, with the number of rows that read each
         self.device, self.slot_bytes = vram.device, slot_bytes
         self.vram, self.host = Pool(vram, slot_bytes), Pool(host, slot_bytes)
+        self.twins = twins  # it shares the host's limit
         self.rows: list[dict[int, Page]] = [{} for _ in range(batch)]  # oldest first
-        self.table = PageTable(batch, self.device)
+        self.table = PageTable(batch, self.device, twins is not None)
         self.vram.overhead = self.table.nbytes
         self.mirror: Mapping[int, int] = {}  # kernels read the slots at these addresses from copies at others
         self.version = 0  # counts changes to the pages
@@ -62,6 +66,7 @@ class Body:
     def __del__(self) -> None:
         for page in (*self.near, *self.far):
             page.release()
+            self._count_twin(page, -1)
 
     @property
     def pages(self) -> int:
@@ -72,10 +77,20 @@ class Body:
     def host_pages(self) -> int:
         return sum(self.far.values())
 
+    @property
+    def host_bytes(self) -> int:
+        return self.host.held + (self.twins.held if self.twins else 0)
+
     def reserve(self, count: int, span: int) -> None:
         """Makes sure that `count` more pages fit, and that a row can span `span` pages."""
         if span > self.table.capacity:
             self._grow_table(power_of_two(span))
+        if self.twins and (missing := self.twins.reserve(count, self.host.held)):
+            raise CapacityError(
+                f"The cache is full: a layer needs {describe(missing * self.twins.slot_bytes)} more for the exact rows "
+                f"of `refine`. On the host tier, {self.twins.refusal}",
+                "Raise `host`, set a `window`, or leave out `refine`",
+            )
         self._reserve_host(self.vram.reserve(count))
 
     @interrupts.deferred()
@@ -89,6 +104,9 @@ class Body:
         for index, page in enumerate(new):
             page.resident = index >= overflow - len(spilled)
             page.slot = self._pool(page).free.popleft()
+            if self.twins:
+                page.twin = Page(page.number)
+                page.twin.slot = self.twins.free.popleft()
         for row, page in entries:
             self._hold(page)
             self.rows[row][page.number] = page
@@ -101,8 +119,8 @@ class Body:
 
     @timed("copy")
     def fetch(self, pages: Sequence[Page]) -> Tensor:
-        """A copy on the device: uint8 [pages, slot bytes]."""
-        data = torch.empty(len(pages), self.slot_bytes, dtype=torch.uint8, device=self.device)
+        """A copy on the device: uint8 [pages, slot bytes]. Like `write`, it takes twins too."""
+        data = torch.empty(len(pages), pages[0].slot.slab.shape[1], dtype=torch.uint8, device=self.device)
         for part, memory in runs([page.slot for page in pages]):
             data[part].copy_(memory, non_blocking=self._ordered)
         return data
@@ -134,10 +152,13 @@ class Body:
         """Takes over the pools of a body that is at its end, and whose pages it has adopted."""
         for row, pages in enumerate(old.rows):
             old.drop(row, list(pages))
-        for mine, theirs, held in ((self.vram, old.vram, self.near), (self.host, old.host, self.far)):
+        pools = [(self.vram, old.vram, list(self.near)), (self.host, old.host, list(self.far))]
+        if self.twins and old.twins:
+            pools.append((self.twins, old.twins, [page.twin for page in (*self.near, *self.far)]))
+        for mine, theirs, held in pools:
             theirs.tier, theirs.overhead = mine.tier, mine.overhead
             theirs.borrowed = sum(page.slot.pool() is not theirs for page in held)
-        self.vram, self.host = old.vram, old.host
+        self.vram, self.host, self.twins = old.vram, old.host, old.twins
         self.vram.reserve(len(self.far))
         self.promote()
 
@@ -168,7 +189,10 @@ class Body:
     def publish(self) -> None:
         """Call it after any change that a kernel must see."""
         self.version += 1
-        self.table.publish(self.addresses())
+        columns = [self.addresses()]
+        if self.twins:
+            columns.append([(pages, [page.twin.slot.address for page in pages.values()]) for pages in self.rows])
+        self.table.publish(*columns)
 
     def addresses(self) -> list[tuple[Iterable[int], list[int]]]:
         """For each row, the numbers of its pages and where kernels read them."""
@@ -188,6 +212,7 @@ class Body:
         if page not in held:
             page.bodies += 1
             pool.borrowed += page.slot.pool() is not pool
+            self._count_twin(page, 1)
         held[page] = held.get(page, 0) + rows
 
     def _let_go(self, page: Page, rows: int = 1) -> None:
@@ -197,9 +222,18 @@ class Body:
             del held[page]
             pool.borrowed -= page.slot.pool() is not pool
             page.release()
+            self._count_twin(page, -1)
+
+    def _count_twin(self, page: Page, change: int) -> None:
+        if self.twins:
+            self.twins.borrowed += change * (page.twin.slot.pool() is not self.twins)
+            if change > 0:
+                page.twin.bodies += 1
+            else:
+                page.twin.release()
 
     def _reserve_host(self, count: int) -> None:
-        if missing := self.host.reserve(count):
+        if missing := self.host.reserve(count, self.host_bytes - self.host.held):
             raise CapacityError(
                 f"The cache is full: a layer needs {describe(missing * self.slot_bytes)} more. "
                 f"In vram, {self.vram.refusal}. On the host tier, {self.host.refusal}",
@@ -212,16 +246,19 @@ class Body:
         pool, source = self.host if page.resident else self.vram, page.slot
         pool.free[0].slab[pool.free[0].place].copy_(source.slab[source.place], non_blocking=self._ordered)
         readers = [pages for pages in self.rows if pages.get(page.number) is page]
+        self._count_twin(page, 1)  # it stays where it is
         self._let_go(page, len(readers))
-        moved = Page(page.number) if page.bodies else page
+        moved = copy.copy(page) if page.bodies else page
+        moved.bodies = 0
         moved.slot, moved.resident = pool.free.popleft(), pool is self.vram
         self._hold(moved, len(readers))
+        self._count_twin(page, -1)
         for pages in readers:
             pages[page.number] = moved
 
     def _grow_table(self, capacity: int) -> None:
         """The table counts against the budget too, so a full pool gives up slabs for it."""
-        nbytes, limit = table_bytes(capacity, len(self.rows)), self.vram.tier.limit
+        nbytes, limit = table_bytes(capacity, len(self.rows), self.table.refined), self.vram.tier.limit
         if limit is not None and not self.shrink(limit - nbytes):
             extra = describe(nbytes - self.table.nbytes)
             raise CapacityError(f"A layer's page table needs {extra} more of `vram` at this length", "Raise `vram`")

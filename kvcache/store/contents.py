@@ -67,6 +67,9 @@ def arrays(store: LayerStore, saved: SavedLayer) -> Iterator[Array]:
     yield Array("table", table.dtype, table.shape, iter([table]))
     pieces = (body.fetch(distinct[at : at + together]) for at in range(0, len(distinct), together))
     yield Array("pages", torch.uint8, (len(distinct), spec.slot_bytes), pieces)
+    if body.twins:
+        twins = (body.fetch([page.twin]) for page in distinct)
+        yield Array("twins", torch.uint8, (len(distinct), body.twins.slot_bytes), twins)
     parts = list(_exact_parts(store, saved))
     for index, (name, field) in enumerate(zip(_FIELDS, store.ring.fields, strict=False)):
         shape = sum(part[index].shape[0] for part in parts), spec.kv_heads, field.shape[3]
@@ -114,7 +117,11 @@ def _load_pages(store: LayerStore, rows: Sequence[SavedRow], read: Read) -> None
     body.add(entries)
     for at in range(0, len(pages), together):
         some = [pages[place] for place in range(at, min(at + together, len(pages)))]
-        body.write(some, _shaped(read("pages", slice(at, at + len(some))), (len(some), body.slot_bytes), torch.uint8))
+        part = slice(at, at + len(some))
+        body.write(some, _shaped(read("pages", part), (len(some), body.slot_bytes), torch.uint8))
+        if body.twins:
+            shape = len(some), body.twins.slot_bytes
+            body.write([page.twin for page in some], _shaped(read("twins", part), shape, torch.uint8))
 
 
 def _shaped(x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

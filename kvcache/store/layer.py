@@ -1,6 +1,6 @@
 """One layer's tokens, and their passage from the ring into the body."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
@@ -18,8 +18,10 @@ from kvcache.store.body import Body, Page, PageId
 from kvcache.store.padding import Gaps
 from kvcache.store.ring import Ring
 from kvcache.store.table import upload
-from kvcache.store.tiers import Tier, empty
+from kvcache.store.tiers import Pool, Tier, empty
 from kvcache.store.tokens import Arrivals, Span, narrow
+
+Sealed = Callable[[int, int, int], Iterable[Span]]  # a row's tokens, from a start to a stop
 
 
 class Mark(NamedTuple):
@@ -30,7 +32,7 @@ class Mark(NamedTuple):
     tokens: int  # the ring slots that what follows may overwrite
     # Copies of what a prefill may overwrite: the ring, and the pages that it pushes out of a window.
     ring: list[Tensor] | None = None
-    pages: Sequence[tuple[int, Page, Tensor]] = ()
+    pages: Sequence[tuple[int, Page, list[Tensor]]] = ()  # with any twin's
 
 
 class Cut(NamedTuple):
@@ -52,10 +54,13 @@ class Row(NamedTuple):
 class LayerStore:
     """Methods that take `rows` expect a slice with both ends given. `tile` bounds the tokens coded at once."""
 
-    def __init__(self, spec: LayerSpec, batch: int, dtype: torch.dtype, tile: int, vram: Tier, host: Tier) -> None:
+    def __init__(
+        self, spec: LayerSpec, batch: int, dtype: torch.dtype, tile: int, vram: Tier, host: Tier, twins: Tier
+    ) -> None:
         self.spec, self.batch, self.dtype, self.device, self.tile = spec, batch, dtype, vram.device, tile
         self.ring = Ring(spec, batch, dtype, self.device)
-        self.body = Body(batch, spec.slot_bytes, vram, host)
+        twin_pool = Pool(twins, spec.twin_bytes(dtype.itemsize)) if spec.refine else None
+        self.body = Body(batch, spec.slot_bytes, vram, host, twin_pool)
         self.gaps: list[Gaps] = [()] * batch
         self.seen = 0  # tokens a row, padding included
         self.counts = [0] * batch  # real tokens. The list is replaced, never edited, so a mark can keep it.
@@ -149,13 +154,39 @@ class LayerStore:
         self.lengths[rows] += tokens
         self.advance(rows, tokens)
 
-    def visible(self, row: int, position: int) -> Iterator[Span]:
-        """The stored tokens that the query at `position` sees, oldest first, at most a tile at a time."""
+    def visible(self, row: int, position: int, sealed: Sealed | None = None) -> Iterator[Span]:
+        """The stored tokens that the query at `position` sees, oldest first, at most a tile at a time.
+
+        `sealed` reads those of the body. By default that is as well as they are known.
+        """
         spec, count = self.spec, self.counts[row]
         start, exact = spec.window_start(position), spec.body_pages(position) * PAGE
         yield from self._exact(row, 0, min(spec.sinks, count))
-        yield from self._decoded(row, start, exact)
+        yield from (sealed or self._best)(row, start, exact)
         yield from self._exact(row, max(start, exact), count)
+
+    def decoded(self, row: int, start: int, stop: int) -> Iterator[Span]:
+        """Sealed tokens, from their codes."""
+        layout, heads = self.spec.layout, self.spec.kv_heads
+        for at, some, wanted in self._tiles(row, start, stop):
+            data = self.body.fetch(some).view(-1, heads, layout.nbytes).transpose(0, 1).flatten(0, 1)
+            k, v = (x.view(1, heads, -1, x.shape[-1])[:, :, wanted] for x in pages.decode(layout, data))
+            yield self._span(at, k, v)
+
+    def picked(self, row: int, start: int, marked: Tensor) -> Span:
+        """The exact rows that a [KV heads, tokens] mask marks, from `start` on. Only they leave the host."""
+        marked, found = marked.cpu(), []
+        heads, positions = marked.nonzero().T + torch.tensor([[0], [start]], device="cpu")
+        order = positions.argsort(stable=True)
+        heads, positions = heads[order], positions[order]
+        for number in (positions // PAGE).unique().tolist():
+            slot, here = self.body.rows[row][number].twin.slot, positions // PAGE == number
+            found.append(self._twin_rows(slot.slab[slot.place])[0, heads[here], positions[here] % PAGE])
+        layout = self.spec.layout
+        rows = torch.zeros(*marked.shape, layout.k.width + layout.v.width, dtype=self.dtype, device=self.device)
+        if found:
+            rows[heads, positions - start] = torch.cat(found).to(self.device)
+        return self._span(start, rows[None], rows[None, ..., layout.k.width :])
 
     def mark(self, tokens: int) -> Mark:
         """The present state, which `restore` can bring back after an append of `tokens`."""
@@ -169,7 +200,7 @@ class LayerStore:
             for row, count in enumerate(self.counts)
             for number in self._expired(row, count + tokens)
         ]
-        copies = {page: self.body.fetch([page]).to(self._aside) for page in {page for _, page in leaving}}
+        copies = {page: self._copies(page) for page in {page for _, page in leaving}}
         return Mark(self.seen, self.counts, tokens, ring, [(row, page, copies[page]) for row, page in leaving])
 
     def restore(self, mark: Mark) -> None:
@@ -186,8 +217,10 @@ class LayerStore:
         body.reserve(len(blank), 0)
         body.add(gone)  # even with none, this publishes a spill that was cut short
         body.rows = [dict(sorted(pages.items())) for pages in body.rows]
-        for page, data in blank.items():
+        for page, (data, *twin) in blank.items():
             body.write([page], data)
+            if twin:
+                body.write([page.twin], *twin)
 
     def recall(self, length: int) -> Cut:
         """The part of a cut that can fail. It changes nothing.
@@ -202,7 +235,7 @@ class LayerStore:
                     f"Cannot cut back to {length} tokens: what a window of {spec.window} would see there has been "
                     f"freed. Raise `rollback` (now {spec.rollback}) to keep more, or call reset()."
                 )
-            for span in self._decoded(row, lost.start, lost.stop):
+            for span in self._best(row, lost.start, lost.stop):
                 new = Arrivals(None, narrow(span.k, self.dtype), narrow(span.v, self.dtype))
                 spans.append((row, span.start, [field.to(self._aside) for field in new.fields(spec)]))
         return Cut(length, counts, spans)
@@ -219,6 +252,10 @@ class LayerStore:
     def note_overwritten(self, tokens: int) -> None:
         """The ring is about to get this many tokens that will not be counted."""
         self._note_overwritten([count + tokens for count in self.counts])
+
+    def _copies(self, page: Page) -> list[Tensor]:
+        twin = [self.body.fetch([page.twin]).cpu()] if self.spec.refine else []
+        return [self.body.fetch([page]).to(self._aside), *twin]
 
     def _lost(self, row: int, count: int) -> range:
         """The positions that a row cut to `count` reads exactly, but the ring no longer holds."""
@@ -268,10 +305,10 @@ class LayerStore:
             self.body.add([(row, page) for (row, _), page in zip(fresh, blank, strict=True)])
             together = 1 if spec.invariant else self.tile // PAGE  # torch orders its sums by the shape of the batch
             for at in range(0, len(fresh), together):
-                self.body.write(blank[at : at + together], self._encode(fresh[at : at + together], rows.start, new))
+                self._fill(blank[at : at + together], fresh[at : at + together], rows.start, new)
         self._allow([*self._sealed[: rows.start], *stops, *self._sealed[rows.stop :]])
 
-    def _encode(self, batch: Sequence[PageId], first_row: int, new: Arrivals | None) -> Tensor:
+    def _fill(self, blank: Sequence[Page], batch: Sequence[PageId], first_row: int, new: Arrivals | None) -> None:
         spec, parts = self.spec, []
         for row, members in groupby(batch, key=lambda page: page[0]):
             numbers, count = [number for _, number in members], self.counts[row]
@@ -286,7 +323,12 @@ class LayerStore:
         for index, (_, number) in enumerate(batch):
             if number * PAGE < spec.sinks:
                 real[index, :, : spec.sinks - number * PAGE] = False
-        return pages.encode(spec.layout, k, v, energy[0] if energy else None, real.flatten(0, 1)).view(len(batch), -1)
+        real = real.flatten(0, 1)
+        if spec.refine:
+            self.body.write([page.twin for page in blank], _twin_bytes(k, v, real).view(len(batch), -1))
+        self.body.write(
+            blank, pages.encode(spec.layout, k, v, energy[0] if energy else None, real).view(len(batch), -1)
+        )
 
     def _exact(self, row: int, start: int, stop: int) -> Iterator[Span]:
         for at in range(start, stop, self.tile):
@@ -294,19 +336,34 @@ class LayerStore:
             k, v = (torch.cat([fields[index] for fields in views], 2) for index in (0, 1))
             yield self._span(at, k, v)
 
-    def _decoded(self, row: int, start: int, stop: int) -> Iterator[Span]:
-        layout, heads = self.spec.layout, self.spec.kv_heads
+    def _best(self, row: int, start: int, stop: int) -> Iterator[Span]:
+        return (self._from_twins if self.spec.refine else self.decoded)(row, start, stop)
+
+    def _from_twins(self, row: int, start: int, stop: int) -> Iterator[Span]:
+        for at, some, wanted in self._tiles(row, start, stop):
+            rows = self._twin_rows(self.body.fetch([page.twin for page in some]))
+            rows = rows.transpose(0, 1).flatten(1, 2)[None, :, wanted]
+            yield self._span(at, rows, rows[..., self.spec.layout.k.width :])
+
+    def _twin_rows(self, data: Tensor) -> Tensor:
+        """Bytes to [pages, KV heads, PAGE, K's width + V's width]."""
+        layout = self.spec.layout
+        return data.view(self.dtype).view(-1, self.spec.kv_heads, PAGE, layout.k.width + layout.v.width)
+
+    def _tiles(self, row: int, start: int, stop: int) -> Iterator[tuple[int, list[Page], slice]]:
+        """Each tile's first position, its pages, and which of their tokens are wanted."""
         for first in _pages(range(start, stop))[:: self.tile // PAGE]:
             at = first * PAGE
-            numbers = _pages(range(at, min(at + self.tile, stop)))
-            data = self.body.fetch([self.body.rows[row][number] for number in numbers])
-            data = data.view(-1, heads, layout.nbytes).transpose(0, 1).flatten(0, 1)
-            wanted = slice(max(start - at, 0), stop - at)
-            k, v = (x.view(1, heads, -1, x.shape[-1])[:, :, wanted] for x in pages.decode(layout, data))
-            yield self._span(max(at, start), k, v)
+            some = [self.body.rows[row][number] for number in _pages(range(at, min(at + self.tile, stop)))]
+            yield max(at, start), some, slice(max(start - at, 0), stop - at)
 
     def _span(self, start: int, k: Tensor, v: Tensor) -> Span:
         return Span(start, k[..., : self.spec.layout.k.dim], v[..., : self.spec.layout.v.dim])
+
+
+def _twin_bytes(k: Tensor, v: Tensor, real: Tensor) -> Tensor:
+    """The places of sinks were never written, and must not carry stray memory into a snapshot."""
+    return torch.cat([k, v], 2).masked_fill_(~real, 0).view(torch.uint8)
 
 
 def _pages(positions: range) -> range:

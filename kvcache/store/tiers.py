@@ -98,12 +98,15 @@ class Pool:
     def held(self) -> int:
         return self.overhead + (self.slots + self.borrowed) * self.slot_bytes
 
-    def reserve(self, count: int) -> int:
-        """Grows until `count` slots are free, as far as it can. Returns the number missing."""
+    def reserve(self, count: int, beside: int = 0) -> int:
+        """Grows until `count` slots are free, as far as it can. Returns the number missing.
+
+        `beside` is the bytes that another pool holds under the same limit.
+        """
         if len(self.free) < count:
             tier, slots = self.tier, self.slots + self.borrowed
             wanted = pool_slots(slots + count - len(self.free), tier.granule) - slots
-            room = tier.room(self.held) // self.slot_bytes
+            room = tier.room(self.held + beside) // self.slot_bytes
             self.refusal = "free memory has run out" if tier.limit is None else tier.spent
             if tier.most_slots is not None and tier.most_slots - slots <= room:
                 room, self.refusal = tier.most_slots - slots, "`vram_cells` is reached"

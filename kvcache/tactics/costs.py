@@ -32,13 +32,25 @@ class Costs:
         return self._probe("cpu_attention" if self.situation.route == "cpu" else "gpu_attention")
 
     def _resident(self) -> float:
-        return self._kernel().ms(self.near + self.far)
+        """With `refine` the probe times three passes and no fetch. The last is half of that, and overlaps the fetch."""
+        passes = self._kernel().ms(self.near + self.far)
+        if self.situation.route == "cpu":
+            return passes + self._fetch()
+        return max(passes, passes / 2 + self._fetch())
+
+    def _fetch(self) -> float:
+        """The exact rows that `refine` reads. Scattered rows cross the link about as fast as a copy."""
+        if not (nbytes := self.group.pages * self.group.fetched_bytes):
+            return 0.0
+        if self.situation.route == "cpu":
+            return self._kernel().ms(nbytes) - self._kernel().ms(0)
+        return self._probe("link_copy").ms(nbytes)
 
     def _in_place(self) -> float:
         """Some warps read the link while the others read VRAM."""
         if self.situation.route == "cpu" or not self.far:
             return self._resident()
-        return max(self._resident(), self._probe("link_read").ms(self.far))
+        return max(self._resident(), self._probe("link_read").ms(self.far) + self._fetch())
 
     def _staged(self) -> float:
         """The copy runs while the layer before reads its weights, but must share the link with what is not staged."""
@@ -46,7 +58,9 @@ class Costs:
             return self._resident()
         staged = min(self.far, self.lane)
         in_place = self._probe("link_read").ms(self.far - staged) if staged < self.far else 0.0
+        in_place += self._fetch()
         hidden = self._kernel().ms(self.situation.weight_bytes) - self._kernel().ms(0)
+        hidden /= 2 if self.group.fetched_bytes else 1  # weights are read once
         return max(self._resident(), in_place, self._probe("link_copy").ms(staged) + in_place - hidden)
 
     def _cpu_tail(self) -> float:

@@ -49,6 +49,7 @@ class Group:
     pages: int  # sealed, at the situation's length
     most_pages: int | None = None  # what a window can ever hold
     most_resident: int | None = None  # set by `vram_cells`, or seen in a cache that has spilled
+    fetched_bytes: int = 0  # of each page's exact rows, what `refine` reads in a step
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:

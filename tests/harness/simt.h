@@ -115,7 +115,9 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline void __syncthreads() { simt::yield(simt::AT_BLOCK); }
 inline void __syncwarp() { simt::yield(simt::AT_WARP); }
 inline void __threadfence() {}
-inline int atomicAdd(int* counter, int step) { return (*counter += step) - step; }
+template <class T> T atomicAdd(T* counter, T step) { return (*counter += step) - step; }
+inline int __popc(u32 x) { return __builtin_popcount(x); }
+inline int __ffs(u32 x) { return __builtin_ffs(x); }
 inline u32 permute(u32 a, u32 b, u32 selectors) {
   u32 picked = 0;
   for (int i = 0; i < 4; ++i, selectors >>= 4) {
@@ -127,10 +129,12 @@ inline u32 permute(u32 a, u32 b, u32 selectors) {
 inline u32 __byte_perm(u32 a, u32 b, u32 selectors) { return permute(a, b, selectors & 0x7777); }
 template <class T> T __shfl_sync(u32, T x, int lane) { return simt::bits<T>(simt::exchange(simt::bits<u32>(x))[lane][0]); }
 template <class T> T __shfl_xor_sync(u32 mask, T x, int lanes) { return __shfl_sync(mask, x, threadIdx.x % 32 ^ lanes); }
-inline bool __any_sync(u32, bool x) {
-  for (const auto& posted : simt::exchange((u32)x)) x |= posted[0];
-  return x;
+inline u32 __ballot_sync(u32, bool x) {
+  u32 votes = 0;
+  for (const auto& posted : simt::exchange((u32)x)) votes = votes >> 1 | posted[0] << 31;
+  return votes;
 }
+inline bool __any_sync(u32 mask, bool x) { return __ballot_sync(mask, x); }
 
 inline float half_to_float(u16 h) { return simt::f16(h); }
 inline u16 float_to_half(float x) { return simt::bits<u16>((_Float16)x); }

@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 ENTRY = "entry"  # the one symbol that an object file exports
 _PACKAGE = Path(__file__).parents[2]
 # Everything that is compiled, or that gives compiled code a constant.
-_SOURCES = ("kernels/cpu/**/*.py", "kernels/call.py", "formats/layout.py")
+_SOURCES = ("kernels/cpu/**/*.py", "kernels/call.py", "kernels/refine.py", "spec.py", "formats/layout.py")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _lock = threading.Lock()
 

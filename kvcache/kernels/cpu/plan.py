@@ -29,5 +29,6 @@ PLAN = np.dtype(
         ("v", SIDE),
         *_integers("kind", "page_bytes", "splits"),
         *_integers("parallel", "work"),  # addresses of functions: see threads.py and jit/launch.py
+        *_integers("stage", "page_hook", "finish_hook"),  # see kernels/refine.py, and the functions of jit/refine.py
     ]
 )

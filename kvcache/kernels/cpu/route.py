@@ -9,6 +9,7 @@ import torch
 
 from kvcache.formats import conditioning
 from kvcache.formats.layout import PAGE, Side
+from kvcache.kernels import refine
 from kvcache.kernels.call import Decoder, Operands
 from kvcache.kernels.cpu import native, threads
 from kvcache.kernels.cpu.plan import KINDS, PLAN, SIDE, SIDE_LAYOUT
@@ -39,22 +40,28 @@ class CpuRoute(Route):
 
     def decoder(self, operands: Operands) -> Decoder:
         spec, kind = operands.spec, KINDS.index(dtype_name(self.dtype))
-        kernel, plan = _LAUNCH(native.function("launch", "launcher")), _plan(spec, kind)
+        kernel = _LAUNCH(native.function("launch", "launcher"))
+        plans = [_plan(spec, kind, stage) for stage in refine.stages(spec)]
 
         def launch(record: np.ndarray, rows: int, tokens: int) -> None:
-            while needed := kernel(record.tobytes(), plan, _scratch.address, _scratch.nbytes, torch.get_num_threads()):
-                _scratch.grow(needed)
+            call, thread_count = record.tobytes(), torch.get_num_threads()
+            for plan in plans:
+                while needed := kernel(call, plan, _scratch.address, _scratch.nbytes, thread_count):
+                    _scratch.grow(needed)
 
         return Decoder(operands, launch)
 
 
 @functools.cache
-def _plan(spec: LayerSpec, kind: int) -> bytes:
+def _plan(spec: LayerSpec, kind: int, stage: int) -> bytes:
     plan = np.zeros((), PLAN)
     plan["k"], plan["v"] = _side(spec.layout.k, kind), _side(spec.layout.v, kind)
     plan["kind"], plan["page_bytes"] = kind, spec.layout.nbytes
     plan["splits"] = min(max(_JOBS // spec.kv_heads, 1), _MOST_SPLITS)
     plan["parallel"], plan["work"] = threads.parallel(), native.function("launch", "worker")
+    plan["stage"] = stage
+    for hook in ("page_hook", "finish_hook") if spec.refine else ():
+        plan[hook] = native.function("refine", hook)
     return plan.tobytes()
 
 

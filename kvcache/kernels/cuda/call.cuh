@@ -23,4 +23,6 @@ struct Call {
   i64 batch, kv_heads, group;
   i64 tail, sinks, window, sink_slots, ring_slots;  // see spec.py
   i64 exact_splits, body_splits;                    // of an invariant CUDA kernel: see shapes.py
+  unsigned long long* ledger;                       // with `refine`, which is the share: see kernels/refine.py
+  double refine;
 };

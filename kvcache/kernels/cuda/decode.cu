@@ -2,6 +2,7 @@
 //
 // The grid is (splits, KV heads x query blocks, rows), whatever the lengths are. Those live in device
 // memory, and each block works out its share from them, so the split follows positions and never tiers.
+// With `refine` it is three launches, each compiled for its STAGE: see refine.cuh.
 // source.py supplies Real, KSide, VSide, KPage, VPage, PAGE_BYTES, TRAILER_AT and the fields of `Variant`.
 //
 // An INVARIANT kernel has as many splits whatever the call is, and deals pages and exact strips round them by
@@ -9,63 +10,9 @@
 // takes one strip of every page of its split, so no warp has more than a strip over its share at any length.
 static_assert(!INVARIANT || WARPS == STRIPS);
 
-// Warps of a block that read exact tokens. It is the same for every format, and so are their sums.
-constexpr int EXACT_WARPS = 4;
-// An exact strip takes about as long as this many packed ones.
-constexpr int EXACT_COST = 4;
-
 union Scratch {
   StagedQueries staged;
   Partial partial;
-};
-
-// What one block does. The rules are those of spec.py.
-struct Job {
-  const Call& call;
-  int row, head, first_query, length, limit;
-  Range body, ring;  // strips that any of the new tokens reads
-  int sink_strips, exact_splits, body_splits;
-
-  DEV int body_end(int position) const { return max(position - (int)call.tail, 0) / PAGE * PAGE; }
-  DEV int window_start(int position) const { return max(position - (int)call.window + 1, (int)call.sinks); }
-  DEV int exact_start(int position) const { return max(body_end(position), window_start(position)); }
-  DEV int total() const { return length + call.tokens; }
-  DEV bool refused() const { return !exact_splits; }
-  DEV int cache_row() const { return call.first_row + row; }
-  DEV i64 first_slot() const { return (cache_row() * call.kv_heads + head) * (call.sink_slots + call.ring_slots); }
-  DEV int ring_slot(int position) const { return call.sink_slots + position % (int)call.ring_slots; }
-  DEV int position(int quad) const { return length + QueryId(call, first_query + 4 * quad + lane_c()).token; }
-  static DEV Range strips(int from, int to) { return from < to ? Range{from / 32, ceil_div(to, 32)} : Range{0, 0}; }
-
-  DEV Job(const Call& call) : call(call), row(blockIdx.z) {
-    head = blockIdx.y % (int)call.kv_heads, first_query = blockIdx.y / (int)call.kv_heads * QUADS * 4;
-    length = call.lengths[cache_row()], limit = call.directory[2 + cache_row()];
-  }
-
-  // Apart from the constructor, so that other loads can start while the length is on its way.
-  DEV void split() {
-    length = __shfl_sync(WARP, length, 0);
-    const int border = call.borders ? call.borders[cache_row()] * PAGE : 0;
-    body = strips(max(window_start(length), border), body_end(total() - 1));
-    ring = strips(exact_start(length), total());
-    INVARIANT ? deal() : share();
-    if (__any_sync(WARP, total() > limit)) exact_splits = body_splits = 0;
-  }
-
- private:
-  DEV void share() {
-    sink_strips = ceil_div(min((int)call.sinks, total()), 32);
-    const int exact = sink_strips + ring.to - ring.from, packed = body.to - body.from, splits = gridDim.x;
-    const int fair = (splits - (packed > 0)) * EXACT_COST * exact / (EXACT_COST * exact + packed);
-    exact_splits = max(min(fair, ceil_div(exact, EXACT_WARPS)), 1);
-    body_splits = min(splits - exact_splits, ceil_div(packed, WARPS));
-  }
-
-  DEV void deal() {
-    sink_strips = call.sink_slots / 32, exact_splits = call.exact_splits;
-    body_splits = min((int)call.body_splits, body.to / STRIPS);  // the rest have had no page yet
-    ring.from -= ring.from % (exact_splits * EXACT_WARPS);
-  }
 };
 
 // Every block that reads the ring first writes the new tokens there. They all write the same bytes.
@@ -93,6 +40,7 @@ DEV void append(const Job& job) {
 }
 
 DEV void read_exact(const Job& job, int split, const RawQueries& raw, Scratch& scratch) {
+  if (STAGE == COUNTING) return;
   const Call& call = job.call;
   const int strips = job.sink_strips + job.ring.to - job.ring.from;
   Plain<Real, KSide> keys;
@@ -117,7 +65,7 @@ DEV void read_exact(const Job& job, int split, const RawQueries& raw, Scratch& s
     if (INVARIANT && values.from >= 32) continue;
     softmax.score(keys, scratch.staged, affine);
     softmax.weigh(affine, {1, 0, 1}, call.softcap, first, seen);
-    softmax.accumulate(values, [] {});
+    if constexpr (READS_VALUES) softmax.accumulate(values, [] {});
   }
   write_partial<false>(scratch.partial, softmax);
 }
@@ -168,9 +116,13 @@ DEV void read_body(const Job& job, int split, const RawQueries& raw, Scratch (&s
   const Call& call = job.call;
   const Walk walk(job, split);
   const int begin = walk.begin, end = walk.end, me = warp();
-  auto page_of = [&](int strip) {
-    const i64 slot = global<const i64>(table)[(strip / STRIPS & table_mask) * call.batch + job.cache_row()];
-    return global<const u8>(slot + job.head * PAGE_BYTES);
+  auto slot_of = [&](int strip, int column) {
+    const int entry = (strip / STRIPS & table_mask) * (STAGE == WHOLE ? 1 : 2) + column;
+    return global<const i64>(table)[entry * call.batch + job.cache_row()];
+  };
+  auto page_of = [&](int strip) { return global<const u8>(slot_of(strip, 0) + job.head * PAGE_BYTES); };
+  auto exact_rows_of = [&](int strip) {
+    return global<const u8>(slot_of(strip, 1) + (job.head * STRIPS + strip % STRIPS) * 32 * ExactRow<Real>::BYTES);
   };
   Range seen[QUADS];
 #pragma unroll
@@ -182,6 +134,7 @@ DEV void read_body(const Job& job, int split, const RawQueries& raw, Scratch (&s
   PageGain gain;
   const u8* page = nullptr;
   if (begin < end) keys.fetch(page = page_of(begin), begin % STRIPS);
+  Picker picker(job);
   // V is in flight while K is worked on, and the next K while V is. Each is asked for just after the other
   // has arrived, and no sooner: ptxas gives both one scoreboard, so a wait for one is a wait for both.
   for (int strip = begin, turn = 0; strip < end; strip += walk.step, turn = (turn + 1) % WARPS) {
@@ -195,32 +148,49 @@ DEV void read_body(const Job& job, int split, const RawQueries& raw, Scratch (&s
     } else if (strip == begin || strip % STRIPS == 0) {
       gain = enter(page, scratch[me], affine, raw, call.scale, strip != begin);
     }
-    values.fetch(page + KSide::BYTES, strip % STRIPS);
+    if constexpr (READS_VALUES) values.fetch(page + KSide::BYTES, strip % STRIPS);
     const int next = strip + walk.step;
     if (next < end && (INVARIANT || next % STRIPS == 0)) page = page_of(next);
-    softmax.score(keys, scratch[INVARIANT ? turn : me].staged, affine);
-    softmax.weigh(affine, gain, call.softcap, 32 * strip, seen);
-    softmax.accumulate(values, [&] {
+    auto fetch_next = [&] {
       if (next < end) keys.fetch(page, next % STRIPS);
-    });
+    };
+    const StagedQueries& staged = scratch[INVARIANT ? turn : me].staged;
+    if constexpr (READS_VALUES) {
+      softmax.score(keys, staged, affine);
+      const u32 picks = STAGE == REFINING ? picker.pick(softmax, affine, gain, 32 * strip, seen) : 0;
+      softmax.weigh(affine, gain, call.softcap, 32 * strip, seen, picks);
+      softmax.accumulate(values, fetch_next);
+      if constexpr (STAGE == REFINING) picker.refine(softmax, raw, gain, picks, [&] { return exact_rows_of(strip); });
+    } else {
+      KPage arrived = keys;
+      fetch_next();
+      softmax.score(arrived, staged, affine);
+      if constexpr (STAGE == COUNTING) picker.count(softmax, affine, gain, 32 * strip, seen);
+      else softmax.weigh(affine, gain, call.softcap, 32 * strip, seen);
+    }
   }
+  if (STAGE == COUNTING) return;
+  if constexpr (STAGE == REFINING) picker.report();
   if constexpr (INVARIANT) __syncthreads();  // other warps read the staged queries that this overwrites
-  write_partial<VPage::QUANTIZED>(scratch[me].partial, softmax);
+  write_partial<VPage::QUANTIZED && READS_VALUES>(scratch[me].partial, softmax);
 }
 
 DEV void write_output(const Job& job, Sum<1> sum, int quad, int tile) {
   const Call& call = job.call;
-  const QueryId id(call, job.first_query + 4 * quad + lane_c());
+  const QueryId id = job.query(quad);
   if (id.token >= call.tokens) return;
   const int head = job.head * call.group + id.member;
   const float kept = call.sink_logits ? sum.admit({call.sink_logits[head] * LOG2_E, 1})[0] : 1;
   if (job.refused()) sum.norm.total = __uint_as_float(0x7fc00000);  // NaN
+  auto lse = [&] { return sum.norm.peak + log2f(sum.norm.total); };
+  if constexpr (STAGE == MEASURING) return open_survey(job, id, lse());
+  if (STAGE == REFINING && tile == 0 && lane_g() == 0) close_survey(job, id, lse());
 #pragma unroll
   for (int r = 0; r < 4; ++r)
     if (const int channel = 32 * tile + 4 * lane_g() + r; channel < VSide::DIM)
       call.out.of<Real>(job.row, head, id.token, channel) = Real::of(fmaf(sum.out[0][r], kept / sum.norm.total, 0));  // no -0
   if (call.lse.at && tile == 0 && lane_g() == 0)
-    call.lse.of<float>(job.row, head, id.token, 0) = (sum.norm.peak + log2f(sum.norm.total)) / LOG2_E;
+    call.lse.of<float>(job.row, head, id.token, 0) = lse() / LOG2_E;
 }
 
 // `counters` has one for each (row, blockIdx.y), then one for each row. They are zero between launches.
@@ -235,19 +205,20 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM) decode(c
   const int unit = blockIdx.z * gridDim.y + blockIdx.y, busy = job.exact_splits + job.body_splits;
   partials += unit * gridDim.x;
 
-  if (blockIdx.x < job.exact_splits) append(job);
+  if ((STAGE == WHOLE || STAGE == MEASURING) && blockIdx.x < job.exact_splits) append(job);
   __syncthreads();
   for (int split = blockIdx.x; split < busy; split += gridDim.x) {
     if (split < job.exact_splits) read_exact(job, split, raw, scratch[warp()]);
     else read_body(job, split, raw, scratch, table, table_mask);
     if constexpr (INVARIANT) {
-      fold_warps(partials[blockIdx.x], split == blockIdx.x, scratch);
+      if (STAGE != COUNTING) fold_warps(partials[blockIdx.x], split == blockIdx.x, scratch);
     } else {
       join_warps(scratch, [&](const Sum<1>& sum, int quad, int tile) { sum.write(partials[blockIdx.x], quad, tile); });
       break;  // each split has a block
     }
   }
 
+  if (STAGE == COUNTING) return;
   // Idle blocks are counted too: the length and the limit may only change once every block has read them.
   __syncthreads();
   if (threadIdx.x == 0) merges = arrives_last(counters + unit, gridDim.x);
@@ -255,7 +226,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS_PER_SM) decode(c
   if (!merges) return;
   gather(scratch[warp()].partial, partials, INVARIANT ? min(busy, (int)gridDim.x) : busy);
   join_warps(scratch, [&](const Sum<1>& sum, int quad, int tile) { write_output(job, sum, quad, tile); });
-  if (threadIdx.x == WARPS * 32 - 1 && arrives_last(counters + gridDim.z * gridDim.y + job.row, gridDim.y)) {
+  if (READS_VALUES && threadIdx.x == WARPS * 32 - 1 && arrives_last(counters + gridDim.z * gridDim.y + job.row, gridDim.y)) {
     if (job.refused()) call.directory[2 + job.cache_row()] = -1;
     else call.lengths[job.cache_row()] = job.total();
   }

@@ -1,9 +1,12 @@
 // Joins softmaxes over parts of the tokens: a block's warps, and then a head's blocks. The order is fixed.
 
+constexpr bool READS_VALUES = STAGE == WHOLE || STAGE == REFINING;
+constexpr int SUM_TILES = READS_VALUES ? VSide::TILES : 1;  // with no values, a tile of zeros carries the norm
+
 struct Norm { float peak, total; };
 
 struct Partial {
-  Floats out[QUADS][VSide::TILES][32];  // weighted sums, as rotation.cuh holds them, by lane
+  Floats out[QUADS][SUM_TILES][32];  // weighted sums, as rotation.cuh holds them, by lane
   Vector<Norm, 4> norms[QUADS];
 };
 
@@ -40,14 +43,14 @@ template <bool ROTATED> DEV void write_partial(Partial& partial, const Softmax& 
   __syncwarp();  // it takes the place of the warp's staged queries
 #pragma unroll
   for (int quad = 0; quad < QUADS; ++quad) {
-    Sum<VSide::TILES> sum = {{softmax.peak[quad], sum_over_g(softmax.total[quad])}};
+    Sum<SUM_TILES> sum = {{softmax.peak[quad], sum_over_g(softmax.total[quad])}};
 #pragma unroll
-    for (int i = 0; i < 4 * VSide::TILES; ++i) sum.out[i / 4][i % 4] = softmax.out[quad / 2][i / 4][i % 4][quad % 2];
+    for (int i = 0; i < 4 * SUM_TILES; ++i) sum.out[i / 4][i % 4] = softmax.out[quad / 2][i / 4][i % 4][quad % 2];
     if constexpr (ROTATED) {
       const float factor = hadamard(sum.out);
       if constexpr (VSide::SIGNED) flip_signs(sum.out);
 #pragma unroll
-      for (int i = 0; i < 4 * VSide::TILES; ++i) sum.out[i / 4][i % 4] *= factor;
+      for (int i = 0; i < 4 * SUM_TILES; ++i) sum.out[i / 4][i % 4] *= factor;
     }
     sum.write(partial, quad, 0);
   }
@@ -56,8 +59,8 @@ template <bool ROTATED> DEV void write_partial(Partial& partial, const Softmax& 
 // Each warp sums every WARPS-th of `count` partials.
 DEV void gather(Partial& mine, const Partial* partials, int count) {
   for (int quad = 0; quad < QUADS; ++quad) {
-    Sum<VSide::TILES> sum;
-#pragma unroll(INVARIANT && VSide::TILES <= 4 ? 4 : 2)
+    Sum<SUM_TILES> sum;
+#pragma unroll(INVARIANT && SUM_TILES <= 4 ? 4 : 2)
     for (int i = warp(); i < count; i += WARPS) sum.add(partials[i], quad, 0);
     sum.write(mine, quad, 0);
   }
@@ -66,11 +69,11 @@ DEV void gather(Partial& mine, const Partial* partials, int count) {
 // Sums the warps' partials, and hands each tile of each quad to `use`, in one warp.
 template <class Scratch, class Use> DEV void join_warps(const Scratch (&scratch)[WARPS], Use use) {
   __syncthreads();
-  for (int at = warp(); at < QUADS * VSide::TILES; at += WARPS) {
+  for (int at = warp(); at < QUADS * SUM_TILES; at += WARPS) {
     Sum<1> sum;
 #pragma unroll
-    for (int w = 0; w < WARPS; ++w) sum.add(scratch[w].partial, at / VSide::TILES, at % VSide::TILES);
-    use(sum, at / VSide::TILES, at % VSide::TILES);
+    for (int w = 0; w < WARPS; ++w) sum.add(scratch[w].partial, at / SUM_TILES, at % SUM_TILES);
+    use(sum, at / SUM_TILES, at % SUM_TILES);
   }
 }
 
@@ -79,7 +82,7 @@ template <class Scratch, class Use> DEV void join_warps(const Scratch (&scratch)
 template <class Scratch> DEV void fold_warps(Partial& running, bool first, Scratch (&scratch)[WARPS]) {
   __syncthreads();
   if (const int quad = warp(); quad < QUADS) {
-    Sum<VSide::TILES> split, sum;
+    Sum<SUM_TILES> split, sum;
 #pragma unroll
     for (int w = 0; w < WARPS; ++w) split.add(scratch[w].partial, quad, 0);
     __syncwarp();

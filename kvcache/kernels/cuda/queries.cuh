@@ -4,10 +4,15 @@
 
 constexpr float LOG2_E = 1.44269504f;
 
-// Queries count through a group's heads, then through the new tokens.
+// Queries count through a group's heads, then through the new tokens. With `refine`, a group is padded to whole quads.
 struct QueryId {
   int token, member;
-  DEV QueryId(const Call& call, int index) : token(index / (int)call.group), member(index % (int)call.group) {}
+  DEV QueryId(const Call& call, int index) : token(index / (int)call.group), member(index % (int)call.group) {
+    if constexpr (TOKEN_QUADS > 0) {
+      constexpr int PADDED = TOKEN_QUADS ? 4 * TOKEN_QUADS : 1;
+      member = index % PADDED, token = member < call.group ? index / PADDED : call.tokens;
+    }
+  }
 };
 
 using RawQueries = Floats[QUADS][KSide::TILES][32];  // as rotation.cuh holds them, by lane

@@ -1,10 +1,12 @@
 """The `cuda` route: the kernel variants of a cache, and their shared scratch memory."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from kvcache.kernels import refine
 from kvcache.kernels.call import Decoder, Operands
 from kvcache.kernels.cuda import source
 from kvcache.kernels.cuda.driver import Driver, Kernel
@@ -26,7 +28,7 @@ class CudaRoute(Route):
         self._driver = self.driver_type(device)
         self._scratch: torch.Tensor | None = None
         for spec in set(specs):
-            self._kernel(Variant.serving(spec, 1))  # now, so that a failure chooses another route
+            self._kernels(spec, Variant.serving(spec, 1))  # now, so that a failure chooses another route
         self._partial_bytes, counter_bytes = scratch_parts(specs, batch, self._driver.sms)
         self.held_bytes = self._partial_bytes + counter_bytes
 
@@ -36,15 +38,16 @@ class CudaRoute(Route):
             self._scratch[self._partial_bytes :].zero_()
         spec, partials = operands.spec, self._scratch.data_ptr()
         counters = partials + self._partial_bytes
-        launches: dict[tuple[int, int], tuple[Kernel, tuple[int, int, int], tuple[int]]] = {}
+        launches: dict[tuple[int, int], tuple[list[Kernel], tuple[int, int, int], tuple[int]]] = {}
 
         def launch(record: np.ndarray, rows: int, tokens: int) -> None:
             if (rows, tokens) not in launches:
                 variant = Variant.serving(spec, tokens)
                 shape = grid(spec, variant, rows, tokens, self._driver.sms)
-                launches[rows, tokens] = self._kernel(variant), shape, (32 * variant.warps,)
-            kernel, shape, block = launches[rows, tokens]
-            kernel(shape, block, (record, partials, counters))
+                launches[rows, tokens] = self._kernels(spec, variant), shape, (32 * variant.warps,)
+            kernels, shape, block = launches[rows, tokens]
+            for kernel in kernels:
+                kernel(shape, block, (record, partials, counters))
 
         exact, body = dealt_splits(spec, self._driver.sms)
         return Decoder(operands, launch, exact_splits=exact, body_splits=body)
@@ -56,5 +59,6 @@ class CudaRoute(Route):
         except MemoryError as error:
             raise MemoryError(f"pinning it failed ({error}); some systems, such as WSL, limit pinned memory") from None
 
-    def _kernel(self, variant: Variant) -> Kernel:
-        return self._driver.compile(source.portable(variant, self.dtype))
+    def _kernels(self, spec: LayerSpec, variant: Variant) -> list[Kernel]:
+        variants = (replace(variant, stage=stage) for stage in refine.stages(spec))
+        return [self._driver.compile(source.portable(each, self.dtype)) for each in variants]

@@ -7,6 +7,8 @@ from math import prod
 from typing import Self
 
 from kvcache.formats.layout import PAGE, STRIP, PageLayout, Side
+from kvcache.kernels import refine
+from kvcache.kernels.call import most_quads
 from kvcache.sizes import ceil_div, round_up
 from kvcache.spec import DECODE_TOKENS, LayerSpec
 
@@ -15,7 +17,7 @@ _BLOCKS_PER_SM = 2
 _WARPS = {128: 8, 168: 6, 255: 4}
 _BASE_REGISTERS = 44  # addresses, ranges and temporaries, as fitted to ptxas's reports
 _TRELLIS_REGISTERS = 6
-_QUAD_CHANNELS = 512  # quads x width: what shared memory and the output's registers can hold
+_REFINE_REGISTERS = 32  # rows on their way from the host, and one that is being rotated
 _MOST_SPLITS = 64  # one block merges them all
 _FEW_SPLITS = 16
 _WAVES = 4
@@ -33,6 +35,10 @@ def _strip_registers(side: Side) -> int:
     return tiles * fmt.bits + 2 * fields + _TRELLIS_REGISTERS * bool(fmt.start_bits)
 
 
+def _token_queries(spec: LayerSpec) -> int:
+    return round_up(spec.group, 4) if spec.refine else spec.group
+
+
 @dataclass(frozen=True)
 class Variant:
     """What a kernel is compiled for."""
@@ -43,23 +49,32 @@ class Variant:
     ahead: bool  # whether a packed strip waits in registers
     blocks_per_sm: int = _BLOCKS_PER_SM
     invariant: bool = False
+    token_quads: int = 0  # with `refine`, those that each new token has to itself
+    stage: int = refine.WHOLE
 
     @classmethod
-    def of(cls, layout: PageLayout, queries: int) -> Self:
+    def of(cls, layout: PageLayout, queries: int, token_quads: int = 0) -> Self:
         width = max(layout.k.width, layout.v.width)
-        needed = ceil_div(queries, 4)
-        quads = ceil_div(needed, ceil_div(needed, min(max(_QUAD_CHANNELS // width, 1), 4)))
+        unit = max(token_quads, 1)
+        needed = ceil_div(queries, 4 * unit)
+        quads = unit * ceil_div(needed, ceil_div(needed, most_quads(layout) // unit))
         working = _BASE_REGISTERS + ceil_div(quads, 2) * layout.v.width // 4 + 16 * quads
+        working += _REFINE_REGISTERS * bool(token_quads)
         held = _strip_registers(layout.k) + _strip_registers(layout.v)
         ahead = working + held <= max(_WARPS)
         registers = min((limit for limit in _WARPS if working + held <= limit), default=max(_WARPS))
-        return cls(layout, quads, min(_WARPS[registers], 8 if quads * width <= 256 else 4), ahead)
+        return cls(
+            layout, quads, min(_WARPS[registers], 8 if quads * width <= 256 else 4), ahead, token_quads=token_quads
+        )
 
     @classmethod
     def serving(cls, spec: LayerSpec, tokens: int) -> Self:
-        """An invariant one has as many warps on an SM as the usual one, in blocks of one size for any `tokens`."""
-        usual = cls.of(spec.layout, spec.group * tokens)
-        if not spec.invariant:
+        """An invariant one has as many warps on an SM as the usual one, in blocks of one size for any `tokens`.
+
+        `refine` takes it too: picked rows come in runs, which it spreads over many warps.
+        """
+        usual = cls.of(spec.layout, _token_queries(spec) * tokens, _token_queries(spec) // 4 if spec.refine else 0)
+        if not (spec.invariant or spec.refine):
             return usual
         return replace(usual, warps=_TEAM, blocks_per_sm=usual.warps * usual.blocks_per_sm // _TEAM, invariant=True)
 
@@ -70,7 +85,7 @@ class Variant:
 
 
 def _blocks(spec: LayerSpec, variant: Variant, tokens: int) -> int:
-    return spec.kv_heads * ceil_div(spec.group * tokens, 4 * variant.quads)
+    return spec.kv_heads * ceil_div(_token_queries(spec) * tokens, 4 * variant.quads)
 
 
 def dealt_splits(spec: LayerSpec, sms: int) -> tuple[int, int]:

@@ -55,17 +55,26 @@ struct Softmax {
     }
   }
 
-  DEV void weigh(const Affine (&affine)[QUADS], PageGain gain, float softcap, int first, const Range (&seen)[QUADS]) {
+  // What `score` found, in units of log 2.
+  DEV Floats logits(int quad, Affine affine, PageGain gain, float softcap) const {
+    Floats x;
+#pragma unroll
+    for (int r = 0; r < 4; ++r) x[r] = fmaf(weights[quad][r], affine.factor * gain.k, affine.offset);
+    if (softcap)
+#pragma unroll
+      for (int r = 0; r < 4; ++r) x[r] = capped(x[r], softcap * LOG2_E);
+    return x;
+  }
+
+  // Bit 4 x quad + r of `skipped` leaves out a token that is seen.
+  DEV void weigh(const Affine (&affine)[QUADS], PageGain gain, float softcap, int first, const Range (&seen)[QUADS], u32 skipped = 0) {
 #pragma unroll
     for (int quad = 0; quad < QUADS; ++quad) {
-      Floats& x = weights[quad];
+      Floats& x = weights[quad] = logits(quad, affine[quad], gain, softcap);
       float top = peak[quad];
 #pragma unroll
-      for (int r = 0; r < 4; ++r) x[r] = fmaf(x[r], affine[quad].factor * gain.k, affine[quad].offset);
-      if (softcap) cap(x, softcap * LOG2_E);
-#pragma unroll
       for (int r = 0; r < 4; ++r) {
-        x[r] = seen[quad].has(first + 4 * lane_g() + r) ? x[r] + gain.v_exponent : 2 * LOWEST;
+        x[r] = seen[quad].has(first + 4 * lane_g() + r) && !(skipped >> (4 * quad + r) & 1) ? x[r] + gain.v_exponent : 2 * LOWEST;
         top = fmaxf(top, x[r]);
       }
       if (__any_sync(WARP, top > peak[quad])) raise_peak(quad, max_over_g(top));
@@ -109,10 +118,22 @@ struct Softmax {
     }
   }
 
- private:
-  static DEV void cap(Floats& x, float limit) {
+  // Adds one token, whose value is `factor` x `value`, to a quad. The lanes of a query all give the same score.
+  DEV void include(int quad, float score, float softcap, PageGain gain, const Floats (&value)[VSide::TILES], float factor) {
+    const float x = (softcap ? capped(score, softcap * LOG2_E) : score) + gain.v_exponent;
+    if (x > peak[quad]) raise_peak(quad, x);
+    const float weight = fast_exp2(x - peak[quad]);
+    if (lane_g() == 0) total[quad] = fmaf(weight, gain.v_inverse, total[quad]);
 #pragma unroll
-    for (int r = 0; r < 4; ++r) x[r] = limit - __fdividef(2 * limit, fast_exp2(__fdividef(2 * LOG2_E * x[r], limit)) + 1);
+    for (int i = 0; i < 4 * VSide::TILES; ++i) {
+      float& sum = out[quad / 2][i / 4][i % 4][quad % 2];
+      sum = fmaf(weight * factor, value[i / 4][i % 4], sum);
+    }
+  }
+
+ private:
+  static DEV float capped(float x, float limit) {
+    return limit - __fdividef(2 * limit, fast_exp2(__fdividef(2 * LOG2_E * x, limit)) + 1);
   }
 
   DEV void sum_weighted(float (&sums)[QUADS], const Floats& x) const {

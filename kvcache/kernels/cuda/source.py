@@ -10,12 +10,14 @@ from kvcache.formats import Format
 from kvcache.formats.books import CURVE_UNIT, Curve, Table
 from kvcache.formats.conditioning import sign_bits
 from kvcache.formats.layout import STRIP, Side
+from kvcache.kernels import refine
 from kvcache.kernels.cuda.shapes import Variant
 from kvcache.spec import dtype_name
 
 OPTIONS = ("--std=c++17",)
 _LIBRARY = ("numbers.cuh", "call.cuh", "tile.cuh", "levels.cuh", "readers.cuh", "rotation.cuh")
-_KERNEL = ("queries.cuh", "softmax.cuh", "merge.cuh", "decode.cu")
+_KERNEL = ("queries.cuh", "softmax.cuh", "merge.cuh", "job.cuh", "refine.cuh", "decode.cu")
+_STAGES = ("WHOLE", "MEASURING", "COUNTING", "REFINING")
 
 
 def _text(*names: str) -> str:
@@ -68,6 +70,13 @@ def _side(letter: str, side: Side) -> str:
     return f"struct {name} {{ {fields}}};\nusing {letter}Page = {reader};\n"
 
 
+def _rule() -> str:
+    """The constants of kernels/refine.py."""
+    whole = {name: value for name, value in vars(refine).items() if name.isupper() and isinstance(value, int)}
+    stages = _constants("", **{name: whole.pop(name) for name in _STAGES})
+    return f"{stages}namespace rule {{ constexpr double FLOOR = {refine.FLOOR}; {_constants('', **whole)}}}\n"
+
+
 def hardware() -> str:
     return _text("ptx.cuh")
 
@@ -80,6 +89,7 @@ def portable(variant: Variant, dtype: torch.dtype) -> str:
     return "".join(
         [
             _constants("", **shape, PAGE_BYTES=layout.nbytes, TRAILER_AT=layout.trailer_at),
+            _rule(),
             f"#define SIGN_WORDS {_words(signs)}\n",
             _text(*_LIBRARY),
             f"using Real = {dtype_name(dtype)};\n",

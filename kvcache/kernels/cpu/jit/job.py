@@ -15,23 +15,35 @@ from kvcache.kernels.cpu.jit.positions import BODY, RING, SINKS
 from kvcache.kernels.cpu.jit.softmax import VALUES
 from kvcache.kernels.cpu.jit.vectors import LANES, load, store
 from kvcache.kernels.cpu.jit.workspace import Workspace, pitch
+from kvcache.kernels.refine import COUNTING, REFINING, WHOLE
 
 _RUN = 4  # pages are dealt this many at a time, so that a short body does not pay for many splits
 
 
+@inlined
+def reads_values(plan: Record) -> bool:
+    """Whether this launch gives the output."""
+    return plan.stage in (WHOLE, REFINING)
+
+
 @compiled
-def _weigh(
-    call: Record, plan: Record, work: Workspace, states: Floats, row: int, part: int, base: int, count: int, gain: float
+def weigh_token(
+    call: Record, plan: Record, work: Workspace, states: Floats, row: int, token: int, part: int, base: int, count: int
 ) -> None:
-    """Scores to weights, for `count` tokens from position `base`. The scores still lack the factor `gain`."""
-    for token in range(call.tokens):
-        first, stop = positions.seen(call, part, positions.length(call, row) + token)
-        for query in range(token * call.group, (token + 1) * call.group):
-            scores, factor = work.scores + query * PAGE, gain * call.scale
-            if call.softcap:
-                softmax.cap(scores, count, factor / call.softcap)
-                factor = call.softcap
-            softmax.weigh(states + query * pitch(plan), plan.v.width, scores, count, factor, first - base, stop - base)
+    """One new token's scores to weights, for `count` tokens from position `base`."""
+    first, stop = positions.seen(call, part, positions.length(call, row) + token)
+    for query in range(token * call.group, (token + 1) * call.group):
+        scores, factor = work.scores + query * PAGE, call.scale
+        if call.softcap:
+            softmax.cap(scores, count, factor / call.softcap)
+            factor = call.softcap
+        softmax.weigh(states + query * pitch(plan), plan.v.width, scores, count, factor, first - base, stop - base)
+
+
+@inlined
+def _multiply_scores(work: Workspace, gain: float) -> None:
+    for at in range(0, work.queries * PAGE if gain != 1 else 0, LANES):
+        store(work.scores + at, load(work.scores + at) * gain)
 
 
 @inlined
@@ -46,14 +58,16 @@ def _attend_exact(call: Record, plan: Record, work: Workspace, states: Floats, r
         keys, values = as_bytes(call.ring_k + slot * k.width * size), as_bytes(call.ring_v + slot * v.width * size)
         scores, whole_vectors = work.scores + skipped, (skipped + tokens + LANES - 1) & -LANES
         invoke(k.ring_reader, (keys, tokens, k.width, work.queries, work.q, scores))
-        _weigh(call, plan, work, states, row, part, start - skipped, whole_vectors, 1.0)
-        invoke(v.ring_reader, (values, tokens, v.width, work.queries, scores, states + VALUES, pitch(plan)))
+        for token in range(call.tokens):
+            weigh_token(call, plan, work, states, row, token, part, start - skipped, whole_vectors)
+        if reads_values(plan):
+            invoke(v.ring_reader, (values, tokens, v.width, work.queries, scores, states + VALUES, pitch(plan)))
         start = stop
 
 
 @inlined
 def _attend_page(
-    call: Record, plan: Record, work: Workspace, states: Floats, row: int, number: int, page: int, ahead: int
+    call: Record, plan: Record, work: Workspace, states: Floats, row: int, head: int, number: int, page: int, ahead: int
 ) -> None:
     k, v, keys = plan.k, plan.v, as_bytes(page)
     values = keys + k.nbytes
@@ -61,15 +75,20 @@ def _attend_page(
     k_gain, v_gain = np.exp2(exponents[0]), np.exp2(exponents[1])
     if k.scales_per_row:
         quantized.score_keys(k, work, keys, k_gain, ahead, call.scale)
-        k_gain = 1.0
     else:
         invoke(k.page_reader, (keys, PAGE, k.width, work.queries, work.q, work.scores))
-    _weigh(call, plan, work, states, row, BODY, number * PAGE, PAGE, k_gain)
+        _multiply_scores(work, k_gain)
+    if plan.stage in (COUNTING, REFINING):
+        invoke(plan.page_hook, (call, plan, work.q, states, row, head, number))
+    else:
+        for token in range(call.tokens):
+            weigh_token(call, plan, work, states, row, token, BODY, number * PAGE, PAGE)
+    if not reads_values(plan):
+        return
     if v.scales_per_row:
         quantized.add_values(v, work, values, v_gain, ahead, states + VALUES, pitch(plan))
     else:
-        for at in range(0, work.queries * PAGE, LANES):
-            store(work.scores + at, load(work.scores + at) * v_gain)
+        _multiply_scores(work, v_gain)
         invoke(v.page_reader, (values, PAGE, v.width, work.queries, work.scores, states + VALUES, pitch(plan)))
 
 
@@ -100,7 +119,7 @@ def run(call: Record, plan: Record, work: Workspace, states: Floats, row: int, h
     for query in range(work.queries):
         softmax.clear(states + query * pitch(plan), plan.v.width)
     if job == 0:
-        if not call.far:
+        if not call.far and plan.stage != COUNTING:
             transfer.append(call, plan, work, row, head)
             for part in (SINKS, RING):
                 _attend_exact(call, plan, work, states, row, head, part)
@@ -108,13 +127,15 @@ def run(call: Record, plan: Record, work: Workspace, states: Floats, row: int, h
     while number < end:
         page, following = positions.page_address(call, plan, row, head, number), _next_page(plan, job - 1, number + 1)
         ahead = positions.page_address(call, plan, row, head, following) - page if following < end else 0
-        _attend_page(call, plan, work, states, row, number, page, ahead)
+        _attend_page(call, plan, work, states, row, head, number, page, ahead)
         number = following
 
 
 @inlined
 def finish(call: Record, plan: Record, queries: int, states: Floats, row: int, head: int) -> None:
     """Merges the states of all the jobs, [jobs, queries], in a fixed order, and writes the output."""
+    if plan.stage == COUNTING:
+        return
     width, body = plan.v.width, 0
     for split in range(plan.splits):
         first, end = _pages(call, plan, row, split)
@@ -131,4 +152,9 @@ def finish(call: Record, plan: Record, queries: int, states: Floats, row: int, h
             if plan.v.scales_per_row:
                 quantized.unrotate(plan.v, sealed + VALUES)
             softmax.merge(state, sealed, width)
-        transfer.store_result(call, plan, state, row, head * call.group + query % call.group, query // call.group)
+        q_head = head * call.group + query % call.group
+        transfer.add_sink_logit(call, plan, state, q_head)
+        if plan.stage != WHOLE:
+            invoke(plan.finish_hook, (call, plan, state, row, head, query))
+        if reads_values(plan):
+            transfer.store_result(call, plan, state, row, q_head, query // call.group)

@@ -84,7 +84,7 @@ def launcher() -> Callable[..., int]:
             else:
                 invoke(plan.parallel, (plan.work, scratch, np.uint32(threads), np.uint32(0)))
         for row in range(call.first_row, call.first_row + call.rows):
-            as_longs(call.lengths)[row] += call.tokens
+            as_longs(call.lengths)[row] += call.tokens * job.reads_values(plan)
         return 0
 
     return launch

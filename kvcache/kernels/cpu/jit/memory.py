@@ -79,9 +79,9 @@ def _offset(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 
 
 @intrinsic
-def fetch_add(_: Any, counter: Longs, amount: int) -> Intrinsic:
+def fetch_add(_: Any, counter: Pointer, amount: int) -> Intrinsic:
     """Atomic. Whoever sees the new count also sees all that this thread wrote before."""
-    return types.int64(counter, types.int64), lambda c, builder, s, args: builder.atomic_rmw("add", *args, "acq_rel")
+    return counter.dtype(counter, counter.dtype), lambda c, b, s, args: b.atomic_rmw("add", *args, "acq_rel")
 
 
 @intrinsic

@@ -41,6 +41,12 @@ def ring_slot(call: Record, row: int, head: int, position: int) -> int:
 
 
 @inlined
-def page_address(call: Record, plan: Record, row: int, head: int, number: int) -> int:
+def slot_address(call: Record, row: int, number: int, column: int) -> int:
     directory = as_longs(call.directory)
-    return as_longs(directory[0])[(number & directory[1]) * call.batch + call.first_row + row] + head * plan.page_bytes
+    entry = (number & directory[1]) * (2 if call.ledger else 1) + column
+    return as_longs(directory[0])[entry * call.batch + call.first_row + row]
+
+
+@inlined
+def page_address(call: Record, plan: Record, row: int, head: int, number: int) -> int:
+    return slot_address(call, row, number, 0) + head * plan.page_bytes

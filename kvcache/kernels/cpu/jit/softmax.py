@@ -2,6 +2,7 @@
 
 A query's *state* is a vector for its peak score, one for its mass (the sum of its weights, still
 spread over lanes), and then the weighted sum of its values. Weights are relative to the peak.
+Beside the peak lies the mass that `refine` has left to the codes, which is relative to its floor.
 """
 
 import math
@@ -21,10 +22,11 @@ from kvcache.kernels.cpu.jit.vectors import (
     maximum,
     splat,
     store,
+    total,
     where,
 )
 
-PEAK, MASS, VALUES = 0, LANES, 2 * LANES
+PEAK, CODED, MASS, VALUES = 0, 1, LANES, 2 * LANES
 ROUNDER = 1.5 * 2**23  # adding it rounds a float32 to a whole number, and leaves that number in the low bits
 _NO_PEAK = -3e38  # finite, so that differences from it are not NaN
 _LEAST_POWER = -80.0  # smaller weights are zero, which keeps their products clear of slow subnormals
@@ -45,7 +47,7 @@ def _exp(x: Vector) -> Vector:
 
 
 @inlined
-def _tanh(x: Vector) -> Vector:
+def tanh(x: Vector) -> Vector:
     decay, square = _exp(magnitude(x) * -2.0), x * x
     size = (splat(1.0) - decay) / (decay + 1.0)
     near_zero = x * fma(fma(square, 2 / 15, -1 / 3), square, 1.0)  # where `1 - decay` would cancel
@@ -54,7 +56,7 @@ def _tanh(x: Vector) -> Vector:
 
 @inlined
 def clear(state: Floats, width: int) -> None:
-    state[PEAK] = _NO_PEAK
+    state[PEAK], state[CODED] = _NO_PEAK, 0
     for at in range(MASS, VALUES + width, LANES):
         store(state + at, 0.0)
 
@@ -73,14 +75,20 @@ def lift(state: Floats, width: int, peak: float) -> Vector:
 @inlined
 def merge(state: Floats, other: Floats, width: int) -> None:
     weight = lift(state, width, other[PEAK])
+    state[CODED] += other[CODED]
     for at in range(MASS, VALUES + width, LANES):
         store(state + at, fma(load(other + at), weight, load(state + at)))
 
 
 @inlined
+def log_sum(state: Floats) -> float:
+    return state[PEAK] + math.log(total(load(state + MASS)))
+
+
+@inlined
 def cap(scores: Floats, count: int, gain: float) -> None:
     for at in range(0, count, LANES):
-        store(scores + at, _tanh(load(scores + at) * gain))
+        store(scores + at, tanh(load(scores + at) * gain))
 
 
 @inlined

@@ -1,11 +1,9 @@
 """Between the caller's tensors, which have any strides, and the kernel's own rows."""
 
-import math
-
 from kvcache.kernels.cpu.jit import elements, positions
 from kvcache.kernels.cpu.jit.compiler import compiled, inlined
 from kvcache.kernels.cpu.jit.memory import Bytes, Floats, Record, as_bytes, as_floats
-from kvcache.kernels.cpu.jit.softmax import MASS, PEAK, VALUES, lift
+from kvcache.kernels.cpu.jit.softmax import MASS, VALUES, lift, log_sum
 from kvcache.kernels.cpu.jit.vectors import LANES, fma, load, splat, store, total
 from kvcache.kernels.cpu.jit.workspace import Workspace
 from kvcache.kernels.cpu.plan import BFLOAT16, FLOAT32
@@ -57,15 +55,19 @@ def append(call: Record, plan: Record, work: Workspace, row: int, head: int) -> 
 
 
 @inlined
+def add_sink_logit(call: Record, plan: Record, state: Floats, q_head: int) -> None:
+    if call.sink_logits:
+        weight = lift(state, plan.v.width, as_floats(call.sink_logits)[q_head])
+        state[MASS] += total(weight) / LANES
+
+
+@inlined
 def store_result(call: Record, plan: Record, state: Floats, row: int, q_head: int, token: int) -> None:
     """Closes one query's softmax, and spends its state."""
     width, staged = plan.v.width, as_bytes(state + VALUES)
-    if call.sink_logits:
-        weight = lift(state, width, as_floats(call.sink_logits)[q_head])
-        state[MASS] += total(weight) / LANES
     mass = total(load(state + MASS))
     for channel in range(0, width, LANES):
         elements.write(staged, channel, plan.kind, load(state + VALUES + channel) / mass)
     elements.copy(_locate(call.out, row, q_head, token, plan.kind), call.out.channel, staged, 1, plan.v.dim, plan.kind)
     if call.lse.at:
-        as_floats(_locate(call.lse, row, q_head, token, FLOAT32))[0] = state[PEAK] + math.log(mass)
+        as_floats(_locate(call.lse, row, q_head, token, FLOAT32))[0] = log_sum(state)
