@@ -109,8 +109,8 @@ def test_a_filled_cache_has_the_cases_rows(monkeypatch):
 
 
 def test_no_timed_decode_step_seals(monkeypatch):
-    made, seals, encode = rig.Rig(Case("a.b", 384, 16, TINY), CPU), [], LayerStore._encode
-    monkeypatch.setattr(LayerStore, "_encode", lambda *given: seals.append(1) or encode(*given))
+    made, seals, encode = rig.Rig(Case("a.b", 384, 16, TINY), CPU), [], LayerStore._fill
+    monkeypatch.setattr(LayerStore, "_fill", lambda *given: seals.append(1) or encode(*given))
 
     def clock(calls):
         before = len(seals)
