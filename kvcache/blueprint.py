@@ -155,6 +155,14 @@ class Blueprint:
                 dense += self.dense_bytes(self.specs[layer], situation.tokens)
         return Memory(vram, host, dense)
 
+    def spilled_bytes(self, situation: Situation, plan: Plan) -> int:
+        """The part of `memory().host` that is not the exact rows of `refine`."""
+        return sum(
+            self.layer_bytes(layer, situation.tokens, group, choice, plan).spilled
+            for group, choice in zip(situation.groups, plan.choices, strict=True)
+            for layer in group.layers
+        )
+
     def layer_bytes(self, layer: int, tokens: int, group: Group, choice: Choice, plan: Plan) -> Pools:
         """Those on the host pass the layer's share only if they must."""
         spec, share = self.specs[layer], self.host_shares[layer]

@@ -17,6 +17,7 @@ from kvcache.errors import CapacityError, InputError, UnsupportedError
 from kvcache.geometry import PerLayer
 from kvcache.graphed import Graphed
 from kvcache.inputs import Expected
+from kvcache.kernels.refine import Refined
 from kvcache.layer import Layer
 from kvcache.sizes import whole
 from kvcache.snapshot import Snapshot
@@ -254,6 +255,11 @@ class KVCache:
     @compiled.outside
     def memory(self) -> Memory:
         return self._counted().memory() if self._stack else Memory(0, 0, 0)
+
+    @compiled.outside
+    def refined(self) -> Refined:
+        """What `refine` has read since the cache was made. It waits for the device."""
+        return self._counted().refined()
 
     def close(self) -> None:
         """Ends the audit log and frees both tiers now. The cache cannot be used again."""

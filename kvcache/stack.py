@@ -17,6 +17,7 @@ from kvcache.declines import Decline
 from kvcache.engine import Engine
 from kvcache.errors import CapacityError, InputError, SettingsError, mention, summary
 from kvcache.geometry import Geometry, checked_device, checked_dtype
+from kvcache.kernels.refine import TALLY_LONGS, Refined
 from kvcache.layer import Layer
 from kvcache.settings import Settings
 from kvcache.sizes import whole
@@ -120,6 +121,10 @@ class Stack:
 
     def memory(self) -> Memory:
         return Memory(*map(sum, zip(*(engine.memory() for engine in self.engines), strict=True)))
+
+    def refined(self) -> Refined:
+        tallies = [layer.ledger[:TALLY_LONGS].tolist() for layer in self.layers if layer.ledger is not None]
+        return Refined.of(np.sum([[0] * TALLY_LONGS, *tallies], 0))
 
     def attend(self, index: int, tokens: int, keep: bool, *arguments: Any) -> tuple[Tensor, Tensor | None]:
         """The arguments are those of `Layer.attend`."""

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from kvcache import CapacityError, KVCache, SettingsError, UnsupportedError
-from kvcache.kernels.refine import Refined
 from kvcache.tactics.records import STAGED
 from tests.memory import PeakMeter, vram_for
 from tests.reference import SMALL, Checked, attention, error, tokens
@@ -20,10 +19,6 @@ cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 def new_cache(device, **options):
     return KVCache(**SMALL | REFINED | options, device=device)
-
-
-def tally(cache):
-    return Refined.of(cache._layers[0].ledger.cpu().numpy())
 
 
 CASES = {
@@ -60,7 +55,7 @@ def test_decoding_follows_the_rule(device, case):
     read, offered = map(sum, zip(*checked.picked, strict=True))
     mass = sum(checked.exact_mass) / len(checked.exact_mass)
     assert 0.01 < read / offered < 0.11
-    assert tally(checked.cache) == pytest.approx((len(checked.exact_mass), read / offered, mass), rel=2e-3)
+    assert checked.cache.refined() == pytest.approx((len(checked.exact_mass), read / offered, mass), rel=2e-3)
 
 
 def flat_keys(cache, count, heavy):
@@ -78,7 +73,7 @@ def test_it_reads_what_matters_and_no_more_than_twice_the_share(device, heavy, l
     qkv = flat_keys(checked.cache, 800, list(range(100, 100 + heavy)))
     for part in (slice(799), slice(799, None)):
         checked.attend(*(x[:, :, part] for x in qkv))
-    assert least <= round(tally(checked.cache).share_read * 636) <= most
+    assert least <= round(checked.cache.refined().share_read * 636) <= most
 
 
 def test_rows_that_are_not_picked_are_not_read(device):
@@ -139,7 +134,7 @@ def test_placement_changes_no_bit(device):
 def test_a_graph_replays_it_across_a_seal(device, graphs):
     twins = Twins(device, 380, **REFINED, layers=1)
     twins.check(replayer(twins, graphs), 8)
-    assert tally(twins.cache) == pytest.approx(tally(twins.eager))
+    assert twins.cache.refined() == pytest.approx(twins.eager.refined())
 
 
 @pytest.mark.parametrize("device", ["cpu", "generic"], indirect=True)

@@ -9,6 +9,7 @@ from kvcache import tactics
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Ms = Annotated[float, Meta(ge=0, le=1e12)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class Event(Struct, tag_field="event", frozen=True, gc=False):
@@ -90,6 +91,13 @@ class Timing(Event, tag="timing", frozen=True):
     predicted_ms: Ms
     measured_ms: Ms
     samples: Count
+
+
+class Refine(Event, tag="refine", frozen=True):
+    tokens: Count
+    queries: Count
+    share_read: Share
+    exact_mass: Share
 
 
 class OpTiming(Event, tag="op_timing", frozen=True):

@@ -38,6 +38,7 @@ def explain(run: Run, margin: Margin) -> Iterator[Section]:
         "graph": _graphs(run),
         "memory": _memory(run),
         "timing": _timings(run, margin),
+        "refine": _refines(run),
         "op_timing": _op_timings(run),
         "close": _ending(run),
     }
@@ -238,6 +239,15 @@ def _timing(timing: events.Timing, margin: Margin) -> Row:
     cells = words.spans(timing.layers), timing.tactic, f"{timing.tokens:,}"
     times = words.cost(timing.predicted_ms), duration(timing.measured_ms)
     return Row([*cells, *times, f"miss {ratio}"], BAD) if margin.missed(timing) else Row([*cells, *times, ratio])
+
+
+def _refines(run: Run) -> Iterator[Section]:
+    some, note = _some(run, run.refines, "refine")
+    rows = [Row([f"{at.tokens:,}", f"{at.queries:,}", f"{at.share_read:.2%}", f"{at.exact_mass:.1%}"]) for at in some]
+    if rows:
+        columns = ["Tokens", "Queries", "Rows read", "Exact mass"]
+        line = f"The share of the body that was read from the host, and of the softmax that was exact.{note}"
+        yield Section("Refine", [line], columns, rows, columns)
 
 
 def _op_timings(run: Run) -> Iterator[Section]:

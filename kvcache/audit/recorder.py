@@ -4,15 +4,18 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from kvcache.audit.refining import RefineWatch
 from kvcache.audit.writer import Log
 from kvcache.blueprint import Memory
 from kvcache.clock import Interval
 from kvcache.kernels.call import Decode
 from kvcache.layer import Layer
 from kvcache.placement.planner import Planner
+from kvcache.spec import DECODE_TOKENS
 from kvcache.stopwatch import Stopwatch
 from kvcache.store.layer import Cut
 from kvcache.tactics import select
@@ -37,6 +40,8 @@ class Recorder:
         self._samples: list[tuple[int, Interval]] = []
         self._spilled: set[int] = set()
         self._logged_tokens = 0
+        ledgers = [layer.ledger for layer in layers if layer.ledger is not None]
+        self._refining = RefineWatch(log, ledgers) if ledgers else None
 
     @contextmanager
     def call(self, index: int, operation: str, tokens: int) -> Iterator[None]:
@@ -54,6 +59,8 @@ class Recorder:
         finally:
             layer.decode = decode
         self._steps[index] += step
+        if self._refining and layer is self._layers[-1] and operation == "attend" and 0 < tokens <= DECODE_TOKENS:
+            self._refining.step(layer.store.seen)
 
     def wants_eager(self, tokens: int) -> bool:
         """Whether it will time the next step, which it cannot do inside a graph."""
@@ -62,14 +69,16 @@ class Recorder:
     def replayed(self, tokens: int) -> None:
         """A step that made no calls."""
         self._steps = [steps + (tokens == 1) for steps in self._steps]
+        if self._refining:
+            self._refining.step(self._tokens)
         self._collect()
 
     def cut(self, before: int, cuts: Sequence[Cut]) -> None:
-        """Tells of tokens that have come back from the body."""
+        """Tells of tokens that have come back from the body. With `refine` they come back exact."""
         spans = defaultdict[int, list[int]](list)
         for row, start, fields in (span for cut in cuts for span in cut.spans):
             spans[row] += start, start + fields[0].shape[2]
-        if spans:
+        if spans and not self._refining:
             inexact = [[row, min(ends), max(ends)] for row, ends in sorted(spans.items())]
             self._log.write("cut", tokens=self._tokens, removed=before - self._tokens, inexact=inexact)
 
@@ -100,6 +109,8 @@ class Recorder:
 
     def close(self) -> None:
         self._log_timing()
+        if self._refining:
+            self._refining.close(self._tokens)
         self.log_state()
         self._log.write("close", tokens=self._tokens)
 
@@ -110,6 +121,10 @@ class Recorder:
     def _predict(self) -> dict[int, tuple[tuple[int, ...], int, str, float]]:
         """For each layer: those like it, the length, and the tactic in force with its cost at that length."""
         situation, tactics, expected = self._planner.situation(), self._planner.plan.tactics, {}
+        if self._refining and self._refining.share is not None:  # the text decides how much is read
+            factor = self._refining.share / self._layers[0].spec.refine
+            groups = (replace(each, fetched_bytes=round(each.fetched_bytes * factor)) for each in situation.groups)
+            situation = replace(situation, groups=tuple(groups))
         for choice in select(situation).choices:
             costs = {candidate.tactic: candidate.ms for candidate in choice.candidates}
             for layer in choice.layers:

@@ -61,6 +61,7 @@ class Run:
     graphs: list[events.Graph] = field(default_factory=list)
     memory: list[events.Memory] = field(default_factory=list)
     timings: list[events.Timing] = field(default_factory=list)
+    refines: list[events.Refine] = field(default_factory=list)
     op_timings: dict[int, events.OpTiming] = field(default_factory=dict)  # running totals, so the latest of a layer
 
     @property
@@ -92,6 +93,8 @@ class Run:
                 self.memory.append(event)
             case events.Timing():
                 self.timings.append(event)
+            case events.Refine():
+                self.refines.append(event)
             case events.OpTiming():
                 self.op_timings[event.layer] = event
             case events.Close():

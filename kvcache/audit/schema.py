@@ -14,6 +14,7 @@ EVENTS = {
     "graph": ("tokens", "step_tokens"),
     "memory": ("tokens", "vram", "host", "dense"),
     "timing": ("layers", "tokens", "tactic", "predicted_ms", "measured_ms", "samples"),
+    "refine": ("tokens", "queries", "share_read", "exact_mass"),
     "op_timing": ("layer", "tokens", "calls", "ms"),
     "close": ("tokens",),
 }

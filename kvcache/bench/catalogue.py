@@ -49,6 +49,10 @@ def groups(gpu: bool) -> dict[str, list[Case]]:
             ),
             Case("tactics.probing", alone=True),
         ],
+        "refine": [
+            Case("refine.step", long, model=layer, settings={"k": "int2", "v": "int2", "refine": share}, quick=quick)
+            for share, quick in ((0.01, gpu), (0.03, False))
+        ],
         "generate": [
             generate(32 * K if gpu else 512, model=SMOL, peers=("dynamic_no_cudnn" if gpu else "dynamic",), quick=True),
             *([] if gpu else [generate(8 * K, model=SMOL, peers=("dynamic",))]),

@@ -90,7 +90,8 @@ class Rig:
         """Refuses to time what is not the case."""
         if cache.route == Route.name:
             raise UnsupportedError("The native route is declined here.")
-        if cache.memory().host and cache.settings.vram_cells is None and cache.settings.vram is None:
+        unbounded = cache.settings.vram_cells is None and cache.settings.vram is None
+        if unbounded and cache.memory().host and not cache.settings.refine:
             raise CapacityError("It does not fit: the cache spilled for want of free memory.")
 
     def page_bytes(self, cache: KVCache) -> int:

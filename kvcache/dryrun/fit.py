@@ -27,13 +27,23 @@ def judge(forecast: Forecast, tokens: int) -> Fit:
     if forecast.machine.memory is None:
         least = describe(math.ceil(_on_device(forecast, outcome) / (1 - MARGIN)))
         return Fit(None, f"The device's memory is not known. With a margin for activations, this takes {least} of it.")
-    if outcome.memory.host and not forecast.at(tokens).memory.host:
-        return Fit(
-            True, f"Every page stays resident, and `max_tokens` reserves {describe(outcome.memory.host)} on the host."
-        )
-    if outcome.memory.host:
-        return Fit(True, f"The oldest pages spill to the host, which holds {describe(outcome.memory.host)}.")
-    return Fit(True, "Every page stays resident.")
+    rows = outcome.memory.host - outcome.spilled
+    refining = f" The exact rows of `refine` take {describe(rows)} on the host." * bool(rows)
+    return Fit(True, _placement(forecast, tokens, outcome.spilled) + refining)
+
+
+def _placement(forecast: Forecast, tokens: int, spilled: int) -> str:
+    if not spilled:
+        return "Every page stays resident."
+    if not forecast.at(tokens).spilled:
+        return f"Every page stays resident, and `max_tokens` reserves {describe(spilled)} on the host."
+    return f"The oldest pages spill to the host, which holds {describe(spilled)}."
+
+
+def _host_need(outcome: Outcome) -> str:
+    if outcome.spilled == outcome.memory.host:
+        return f"{describe(outcome.spilled)} would spill"
+    return f"{describe(outcome.memory.host)} would be held with the exact rows of `refine`"
 
 
 def _on_device(forecast: Forecast, outcome: Outcome) -> int:
@@ -68,17 +78,17 @@ def _budgets(forecast: Forecast, outcome: Outcome) -> Iterator[str]:
         yield str(error)
     if settings.vram is not None and peak > settings.vram:
         yield f"At this length the page tables outgrow the budget. Raise `vram` to {describe(peak)}."
-    if settings.tactic == RESIDENT and memory.host:
+    if settings.tactic == RESIDENT and outcome.spilled:
         yield (
-            f"tactic={RESIDENT!r} keeps every page on the device, and {describe(memory.host)} of them have no room. "
-            f"Leave `tactic` at 'auto' so that they spill, raise `vram`, {_SHRINK}."
+            f"tactic={RESIDENT!r} keeps every page on the device, and {describe(outcome.spilled)} of them have no "
+            f"room. Leave `tactic` at 'auto' so that they spill, raise `vram`, {_SHRINK}."
         )
     for group, choice in zip(outcome.situation.groups, outcome.plan.choices, strict=True):
         first = max(group.layers, key=lambda layer: blueprint.specs[layer].lead)  # to seal a page
         share, tokens = blueprint.host_shares[first], outcome.situation.tokens
         if share is not None and sum(blueprint.layer_bytes(first, tokens, group, choice, outcome.plan)[1:]) > share:
             yield (
-                f"The host tier is full: {describe(memory.host)} would spill, and host={describe(settings.host or 0)}. "
+                f"The host tier is full: {_host_need(outcome)}, and host={describe(settings.host or 0)}. "
                 f"Raise `host` or `vram`, {_SHRINK}."
             )
 
@@ -99,4 +109,4 @@ def _memory(forecast: Forecast, outcome: Outcome) -> Iterator[str]:
             f"{remedy}, {_SHRINK}."
         )
     if spilled > ram:
-        yield f"{describe(spilled)} would spill, and the host has {describe(ram)} for it. Add RAM, {_SHRINK}."
+        yield f"{_host_need(outcome)}, and the host has {describe(ram)} for it. Add RAM, {_SHRINK}."

@@ -16,6 +16,7 @@ class Outcome(NamedTuple):
     situation: Situation
     plan: Plan
     memory: Memory
+    spilled: int  # bytes; the rest of the host tier is for `refine`
 
     def ms(self, tactic: str | None = None) -> float | None:
         """Attention for one token in all layers, by the plan or under one tactic. None if it is not modelled."""
@@ -57,7 +58,8 @@ class Forecast:
     def at(self, tokens: int) -> Outcome:
         situation = self.blueprint.situation(tokens, self.probes)
         plan = select(situation)
-        return Outcome(situation, plan, self.blueprint.memory(situation, plan))
+        spilled = self.blueprint.spilled_bytes(situation, plan)
+        return Outcome(situation, plan, self.blueprint.memory(situation, plan), spilled)
 
     def held(self, tokens: int) -> Outcome:
         """At the length that memory is taken for, which `max_tokens` may put further on."""
@@ -80,4 +82,4 @@ class Forecast:
         return last[bisect_left(last, True, key=lambda length: self._spills(length + 1))]
 
     def _spills(self, tokens: int) -> bool:
-        return self.at(tokens).memory.host > 0
+        return self.at(tokens).spilled > 0

@@ -27,6 +27,13 @@ class TacticCost(NamedTuple):
     ruled_out: str
 
 
+class Offer(NamedTuple):
+    settings: dict[str, Any]  # that differ
+    vram: int
+    host: int
+    ms: float | None
+
+
 class FormatCost(NamedTuple):
     k: Names
     v: Names
@@ -45,6 +52,7 @@ class Report:
     context: int
     forecast: Forecast
     others: tuple[Forecast, ...]  # in the formats that it is compared with
+    offered: Forecast | None  # with `refine`, if this one spills and that would not
 
     @cached_property
     def outcome(self) -> Outcome:
@@ -99,9 +107,18 @@ class Report:
         return [_format_cost(each, self.context) for each in self.forecasts]
 
     @property
+    def offer(self) -> Offer | None:
+        """A way not to spill. It changes the answer, so it is never taken unasked."""
+        if self.offered is None:
+            return None
+        settings = {name: getattr(self.offered.asked.settings, name) for name in ("k", "v", "refine")}
+        return Offer(settings, *self.offered.memory(self.context)[:2], self.offered.at(self.context).ms())
+
+    @property
     def measured(self) -> list[Probe]:
         """The probes worth saving: all of this plan's, and those of other formats that have a result."""
-        return [*self.forecast.probes, *(probe for each in self.others for probe in each.probes if not probe.reason)]
+        others = filter(None, (*self.others, self.offered))
+        return [*self.forecast.probes, *(probe for each in others for probe in each.probes if not probe.reason)]
 
     @property
     def notes(self) -> list[str]:
@@ -156,6 +173,7 @@ class Report:
             ],
             "candidates": [each._asdict() for each in self.candidates],
             "formats": [each._asdict() for each in self.formats],
+            "offer": self.offer and self.offer._asdict(),
             "notes": self.notes,
         }
 

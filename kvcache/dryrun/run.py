@@ -14,7 +14,7 @@ from kvcache import files
 from kvcache.audit import opening
 from kvcache.audit.writer import Log
 from kvcache.blueprint import Blueprint
-from kvcache.dryrun import drafts
+from kvcache.dryrun import drafts, fit
 from kvcache.dryrun.forecast import Forecast
 from kvcache.dryrun.machine import Device, Machine
 from kvcache.dryrun.model import Model
@@ -109,7 +109,12 @@ def _report(model: Model, machine: Machine, main: Blueprint, tokens: int, probe_
     # Each format that is measured has a kernel to compile.
     others = drafts.alternatives(model, machine, main)
     compared = (forecast(other, probe_all or other.settings.k == drafts.baseline(model.dtype)) for other in others)
-    return Report(model, tokens, forecast(main, measure=True), tuple(compared))
+    own, refining, offer = forecast(main, measure=True), drafts.refining(model, machine, main), None
+    if refining and own.at(tokens).spilled:
+        sized = forecast(refining, measure=False)
+        if not sized.at(tokens).spilled and fit.judge(sized, tokens).fits is not False:
+            offer = forecast(refining, measure=True)
+    return Report(model, tokens, own, tuple(compared), offer)
 
 
 def _log_report(log: Log, report: Report) -> None:

@@ -19,7 +19,7 @@ _FITS = {True: "yes", False: "no", None: "unknown"}
 
 
 def render(report: "Report") -> str:
-    sections = (section(report) for section in (_heading, _verdict, _memory, _tactics, _formats, _notes))
+    sections = (section(report) for section in (_heading, _verdict, _memory, _tactics, _offer, _formats, _notes))
     return "\n\n".join(filter(None, map("\n".join, sections)))
 
 
@@ -29,7 +29,8 @@ def _heading(report: "Report") -> Iterator[str]:
     memory = "" if machine.memory is None else f" with {describe(machine.memory)}"
     source = {"here": "", "saved": ", from saved probes", "absent": " that is not here"}[machine.source]
     yield f"{report.model.name}: {report.context:,} tokens, batch {blueprint.batch}, {dtype}"
-    yield f"K {spell(settings.k)}, V {spell(settings.v)}, tail of {settings.tail}, on {machine.name}{memory}{source}"
+    exact = f"tail of {settings.tail}" + f", refine={settings.refine}" * bool(settings.refine)
+    yield f"K {spell(settings.k)}, V {spell(settings.v)}, {exact}, on {machine.name}{memory}{source}"
 
 
 def _verdict(report: "Report") -> Iterator[str]:
@@ -71,12 +72,27 @@ def _tactics(report: "Report") -> Iterator[str]:
         yield _wrap(f"{layers} of {len(report.tactics)} layers run {tactic}, because {reason}.")
 
 
+def _offer(report: "Report") -> Iterator[str]:
+    if offer := report.offer:
+        flags = " ".join(f"--{name} {value}" for name, value in offer.settings.items())
+        time = (
+            f" Attention would take {_ms(offer.ms)} a token, against {_ms(report.ms)}."
+            if offer.ms and report.ms
+            else ""
+        )
+        yield f"To spill nothing, add: {flags}"
+        yield _wrap(
+            f"That keeps {describe(offer.vram)} on the device and {describe(offer.host)} of exact rows on the host, "
+            f"and each step reads a few of those.{time} It changes the output: `kvcache quality` measures how."
+        )
+
+
 def _formats(report: "Report") -> Iterator[str]:
     settings, bounded = report.forecast.asked.settings, report.forecast.budget is not None
     rows = [("Format", "vram", "host", "fits", "longest resident", "attention a token", "")]
     for k, v, vram, host, fits, longest, ms in report.formats:
         resident = f"{longest:,}" if longest is not None else "any" if bounded else "unknown"
-        mark = "this plan" if (k, v) == (settings.k, settings.v) else ""
+        mark = "this plan" + ", alone with refine" * bool(settings.refine) if (k, v) == (settings.k, settings.v) else ""
         rows.append((spell_pair(k, v), describe(vram), describe(host), _FITS[fits], resident, _ms(ms), mark))
     yield from table("<>>>>><", rows)
     if report.forecast.machine.source == "here" and report.ms and not all(each.ms for each in report.formats):
