@@ -66,9 +66,10 @@ def test_a_reader_splits_a_step_into_calls():
     assert calls == [3, 3, 1]
 
 
+@pytest.mark.parametrize("more", [{}, {"refine": 0.02}], ids=str)
 @torch.no_grad()
-def test_the_figures_are_those_of_decoding_token_by_token():
-    model, ids, settings = tiny(), tokens(331), {"k": "int3", "v": "int3", "tail": 20}
+def test_the_figures_are_those_of_decoding_token_by_token(more):
+    model, ids, settings = tiny(), tokens(331), {"k": "int3", "v": "int3", "tail": 20} | more
     report = quality.measure(model, ids[0].tolist(), {"coarse": settings, "plain": EXACT | {"tail": 0}})
 
     cache = kvcache.attach(model, **settings)
@@ -84,9 +85,9 @@ def test_the_figures_are_those_of_decoding_token_by_token():
 
     coarse, plain = report.rows
     assert coarse.scores == pytest.approx([float(figure) for figure in expected], rel=0.01)
-    assert (report.scored, coarse.vram_bytes) == (166, cache.memory().vram)
+    assert (report.scored, coarse.vram_bytes, coarse.host_bytes) == (166, *cache.memory()[:2])
     assert report.exact_perplexity == pytest.approx(float((-exact.log_prob(targets).mean()).exp()), rel=1e-4)
-    assert plain.scores.mean_kl < 1e-5 < 1e-2 < coarse.scores.mean_kl
+    assert plain.scores.mean_kl < 1e-5 < 1e-3 < coarse.scores.mean_kl
 
 
 def test_logits_take_no_more_memory_for_a_longer_text():

@@ -8,18 +8,20 @@ from collections.abc import Iterator, Sequence
 
 from kvcache.formats.layout import PAGE
 from kvcache.settings import Settings
+from kvcache.spec import DECODE_TOKENS
 
-# The settings under which that holds. Any other may make what a query reads depend on its call.
-_STEADY = frozenset(
-    {"k", "v", "tail", "sinks", "rollback", "window", "batch_invariant", "allow_generic", "audit"}
-    | {"vram", "host", "max_tokens", "vram_cells", "tactic"}
-)
+# For each setting, the longest call that is known to equal decoding when it is used. Any other allows one token.
+_LONGEST = {
+    **dict.fromkeys(("k", "v", "tail", "sinks", "rollback", "window", "batch_invariant", "allow_generic"), PAGE),
+    **dict.fromkeys(("vram", "host", "max_tokens", "vram_cells", "tactic", "audit"), PAGE),
+    "refine": DECODE_TOKENS,
+}
 
 
 def longest_call(settings: Settings) -> int:
     """The most tokens of a step that a cache can take at once, and still read what decoding reads."""
     changed = {name for name, value in vars(settings).items() if value != getattr(type(settings), name)}
-    return PAGE if changed <= _STEADY else 1
+    return min((_LONGEST.get(name, 1) for name in changed), default=PAGE)
 
 
 def first_coded(settings: Settings) -> int:
