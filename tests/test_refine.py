@@ -6,12 +6,13 @@ from contextlib import suppress
 import pytest
 import torch
 
-from kvcache import CapacityError, KVCache, SettingsError, UnsupportedError
+from kvcache import CapacityError, KVCache, SettingsError, Snapshot, UnsupportedError
 from kvcache.tactics.records import STAGED
 from tests.memory import PeakMeter, vram_for
 from tests.reference import SMALL, Checked, attention, error, tokens
 from tests.test_graphs import Twins, replayer
 from tests.test_invariant import bits
+from tests.test_snapshots import FIXTURES
 
 REFINED = {"k": "int2", "v": "int2", "refine": 0.05}
 cpu_only = pytest.mark.parametrize("device", ["cpu"], indirect=True)
@@ -229,6 +230,15 @@ def test_a_snapshot_keeps_them(tmp_path):
     off.save(path)
     with pytest.raises(SettingsError, match="saved without `refine`"):
         KVCache.load(path, device="cpu", refine=0.05)
+
+
+def test_a_snapshot_of_version_1_opens():
+    """The fixture holds the keys and values that it was fed. It must open in every release."""
+    snapshot = Snapshot(FIXTURES / "refined-v1.safetensors")
+    cache, fed = KVCache.load(snapshot, device="cpu"), snapshot.tensors()
+    q, *new = tokens(cache, 20)
+    k, v = (torch.cat([fed[name], x], 2) for name, x in zip("kv", new, strict=True))
+    assert error(cache.attend(0, q, *new), attention(q, k, v, torch.ones(20, 160).tril(140).bool())[0]) < 1e-3
 
 
 @pytest.mark.parametrize("share", [-0.1, 2, True, "0.01", math.nan])
