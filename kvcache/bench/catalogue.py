@@ -39,6 +39,7 @@ def groups(gpu: bool) -> dict[str, list[Case]]:
             Case("attention.prefill", 32 * K if gpu else K, quick=True),
             *([] if gpu else [Case("attention.prefill", 4 * K)]),
             *(Case("attention.prefill_onto", long // 4, 4 * K if gpu else 256, spilled=share) for share in (None, 1)),
+            Case("attention.prefill_onto", long // 4, 32),
         ],
         "spill": [
             Case("attention.host_read", 128 * K, spilled=1, needs_gpu=True, quick=True),

@@ -1,6 +1,7 @@
 """All that is done to a whole cache beside a plain step, and how its cost grows."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ import torch
 from kvcache.bench import peaks
 from kvcache.bench.results import BYTES, Result
 from kvcache.bench.rig import Rig, stepping
-from kvcache.bench.timing import Contender, race
+from kvcache.bench.timing import Contender, race, wait
 from kvcache.cache import KVCache
 from kvcache.formats.layout import PAGE
 from kvcache.spec import DECODE_TOKENS
@@ -65,7 +66,7 @@ def _operations(rig: Rig, cache: KVCache, folder: str) -> dict[str, Contender]:
 
     return {
         "a step": through(1),
-        "a prefill of a page": through(PAGE),
+        "a short prefill": through(2 * DECODE_TOKENS),
         "sealing a page": Contender([partial(append, rig.noise(PAGE, "kv"))], partial(cache.truncate, length)),
         "truncate, deep": cut(min(4 * PAGE, length)),
         "truncate": cut(DECODE_TOKENS),
@@ -96,32 +97,37 @@ def upkeep(rig: Rig) -> Iterator[Result]:
             "select": ("16-bit index_select", lambda: [x.index_select(0, order) for x in dense.values()]),
         }
         step = ours.pop("a step")
-        del ours["a prefill of a page"]
+        del ours["a short prefill"]
         for name, operation in ours.items():
             against, peer = (theirs[name][0], Contender([theirs[name][1]])) if name in theirs else ("our step", step)
             times = race({"ours": operation, "peer": peer}, rig.wall_time)
             yield Result(times["ours"], times["peer"], against, name)
 
 
-def _costs(rig: Rig) -> tuple[dict[str, float], int]:
-    """The seconds of each operation, and the bytes held."""
-    made = list[KVCache]()
-    times = {"filling": rig.wall_time([lambda: made.append(rig.cache(rig.model.layers, rig.case.tokens - 1))])}
-    with TemporaryDirectory() as folder, made.pop() as cache:
-        vram, host, _ = cache.memory()
-        for name, operation in _operations(rig, cache, folder).items():
-            times |= race({name: operation}, rig.wall_time)
-    return times, vram + host
+class _Filled:
+    """A cache, and what it took to fill it, save it and load it again."""
+
+    def __init__(self, rig: Rig, folder: str) -> None:
+        with peaks.added(rig.device) as peak:
+            start = time.perf_counter()
+            cache = rig.cache(rig.model.layers, rig.case.tokens - 1)
+            wait(rig.device)
+            self.seconds, self.held = time.perf_counter() - start, sum(cache.memory()[:2])
+            self.operations = _operations(rig, cache, folder)
+            rig.wall_time([*self.operations["save"].calls, *self.operations["load"].calls])
+            self.peak = peak()
 
 
 def ten_times(rig: Rig) -> Iterator[Result]:
+    """The two sizes take turns at each operation. Filling, and the peak of memory, come once for each."""
     against, larger = f"{GROWTH} times the usual", Rig(replace(rig.case, tokens=GROWTH * rig.case.tokens), rig.device)
     rig.require(rig.model.layers * rig.dense_bytes(larger.case.tokens))
     rig.cache(1, 4 * PAGE).close()  # so that compiling is not counted
-    with peaks.added(rig.device) as peak:
-        (usual, usual_held), usual_peak = _costs(rig), peak()
-        (times, held), most = _costs(larger), peak()
-    for name in times:
-        yield Result(times[name], GROWTH * usual[name], against, name)
-    yield Result(held, GROWTH * usual_held, against, "memory held", unit=BYTES)
-    yield Result(most, GROWTH * usual_peak, against, "peak memory", unit=BYTES)
+    with TemporaryDirectory() as one, TemporaryDirectory() as other:
+        usual, large = _Filled(rig, one), _Filled(larger, other)
+        yield Result(large.seconds, GROWTH * usual.seconds, against, "filling")
+        yield Result(large.held, GROWTH * usual.held, against, "memory held", unit=BYTES)
+        yield Result(large.peak, GROWTH * usual.peak, against, "peak memory", unit=BYTES)
+        for name, operation in usual.operations.items():
+            times = race({"usual": operation, "large": large.operations[name]}, rig.wall_time)
+            yield Result(times["large"], GROWTH * times["usual"], against, name)
