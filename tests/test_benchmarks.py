@@ -239,10 +239,10 @@ def test_the_worker_outlives_any_job(monkeypatch):
         assert failure.text.startswith("ZeroDivisionError")
         assert pid() != first  # its CUDA context may have been broken
         assert list(one.run("os:_exit", 9)) == [Remark(FAILED, "Its process ended with status 9.")]
-        last = pid()
+        last, folder = pid(), "".join(one.run("tempfile:mkdtemp"))
         monkeypatch.setattr(worker, "PATIENCE", 0.1)
         assert list(one.run("time:sleep", 60)) == [Remark(FAILED, "It gave no result in 0.1 seconds.")]
-        assert not os.path.exists(f"/proc/{last}")
+        assert (os.path.exists(f"/proc/{last}"), os.path.exists(folder)) == (False, False)
 
 
 @pytest.fixture

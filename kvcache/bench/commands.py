@@ -18,6 +18,7 @@ from kvcache.bench.rig import Rig, stepping
 from kvcache.bench.timing import Contender, race
 from kvcache.bench.upkeep import GROWTH
 from kvcache.errors import UnsupportedError
+from kvcache.spec import dtype_name
 
 LOG_BYTES = 100_000_000
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -81,7 +82,7 @@ def first_token(rig: Rig) -> Iterator[Result]:
     """From a model that is ready, through `attach`, to the end of its first decode step."""
     import kvcache.hf  # noqa: F401 - it says so if transformers is missing
 
-    given = tuple(rig.model), str(rig.dtype).removeprefix("torch."), str(rig.device)
+    given = tuple(rig.model), dtype_name(rig.dtype), str(rig.device)
     with TemporaryDirectory() as folder:
         empty = {name: os.path.join(folder, name) for name in _COMPILE_CACHES}
         cold, warm, stock = (float(_call("first_tokens", *given, ours, **empty).output) for ours in (True, True, False))

@@ -5,9 +5,10 @@ import os
 import pkgutil
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -18,7 +19,8 @@ from kvcache.errors import KVCacheError, summary
 PATIENCE = 600.0  # seconds of silence. Compiling a model for transformers' static cache takes minutes.
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, folder: str) -> None:
+    tempfile.tempdir = folder  # the parent removes it, however this process ends
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the parent reports it
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # stdout is for results
     with suppress(EOFError, BrokenPipeError):  # the parent has gone
@@ -43,6 +45,7 @@ def _attempt(job: str, arguments: tuple[Any, ...]) -> Iterator[Any]:
 class Worker:
     def __init__(self) -> None:
         self._running: tuple[BaseProcess, Connection] | None = None
+        self._undo = ExitStack()
 
     def run(self, job: str, *arguments: Any) -> Iterator[Any]:
         """What the generator function named "module:name" yields. If it ends early, a `Remark` says why."""
@@ -63,17 +66,17 @@ class Worker:
         yield Remark(FAILED, reason)
 
     def close(self) -> None:
-        if self._running:
-            (process, pipe), self._running = self._running, None
-            pipe.close()
-            process.kill()
-            process.join()
+        self._running = None
+        self._undo.close()
 
     def _start(self) -> tuple[BaseProcess, Connection]:
         context = multiprocessing.get_context("spawn")
+        folder = self._undo.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs,))
-        process.start()
-        theirs.close()
+        process = context.Process(target=_serve, args=(theirs, folder))
+        with theirs:
+            process.start()
+        for step in (ours.close, process.join, process.kill):  # last first
+            self._undo.callback(step)
         self._running = process, ours
         return self._running
