@@ -15,7 +15,7 @@ from kvcache.tactics import TACTICS
 class Settings:
     """Settings in their canonical form. `docs/settings.md` gives their meanings."""
 
-    k: layered.Names = "int4"
+    k: layered.Names = "nl4"
     v: layered.Names = "int4"
     tail: int = 128
     sinks: int = 4

@@ -63,7 +63,7 @@ def test_stdout_is_the_text_and_stderr_the_report(run, model, folder, flags, pro
     assert (code, out) == (0, tokenizer.decode(generate(model, ids, new=8)[0][0, -8:]) + "\n")
     report = (
         rf"\nprefill .* tokens/s \({len(prompt)} in .*\ndecode .* tokens/s \(7 in .*\n"
-        r"cache .*B vram \+ 0 B host\n16-bit .*\nroute +cpu \(K int4, V int4, tail of 128 in float32\)\n"
+        r"cache .*B vram \+ 0 B host\n16-bit .*\nroute +cpu \(K nl4, V int4, tail of 128 in float32\)\n"
     )
     assert re.fullmatch(report, err)
 

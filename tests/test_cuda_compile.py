@@ -18,7 +18,7 @@ from kvcache.spec import LayerSpec
 NAMES = sorted(NATIVE_FORMATS["cuda"])
 
 
-def spilled_bytes(k="int4", v="int4", arch=90, dim=128, queries=4, dtype=torch.bfloat16, invariant=False, stage=0):
+def spilled_bytes(k="nl4", v="int4", arch=90, dim=128, queries=4, dtype=torch.bfloat16, invariant=False, stage=0):
     """Compiles as CuPy does, and reads ptxas's report."""
     layout = PageLayout.of(formats.get(k), formats.get(v), dim, dim)
     spec = LayerSpec(queries, 1, layout, 128, 4, 32, invariant=invariant, refine=0.01 * bool(stage))

@@ -245,7 +245,7 @@ def test_each_format_s_row_is_its_own_plan(gpu):
 
 def test_other_formats_are_probed_only_when_asked():
     timed = [row.k for row in kvcache.plan(SMALL, "8k", device="cpu").formats if row.ms]
-    assert timed == ["bf16", "int4"]
+    assert timed == ["bf16", "nl4"]
     assert all(row.ms for row in kvcache.plan(SMALL, "8k", device="cpu", probe_all=True).formats)
 
 

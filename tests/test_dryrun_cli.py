@@ -41,7 +41,7 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def test_it_prints_what_python_gives(run):
-    arguments = "config.json", "--context", "128k", "--probes", "gpu.json", "--vram", "4GiB", "-ctk", "int4"
+    arguments = "config.json", "--context", "128k", "--probes", "gpu.json", "--vram", "4GiB", "-ctk", "nl4"
     report = kvcache.plan("config.json", "128k", probes="gpu.json", vram="4GiB")
     assert run(*arguments) == (0, f"{report}\n", "")
     code, out, err = run(*arguments, "--json", "--audit", "log", "--plot", "plot.png")
@@ -154,7 +154,7 @@ def test_saving_does_not_overwrite_another_kind_of_file(tmp_path):
 def test_a_version_1_file_opens(tmp_path, encoding):
     """The fixture was measured once and is never written again: every later release must open it."""
     (path := tmp_path / "probes.json").write_bytes(VERSION_1.read_text().replace("\n", "\r\n").encode(encoding))
-    report = kvcache.plan(LARGE, "128k", dtype=torch.bfloat16, probes=path)
+    report = kvcache.plan(LARGE, "128k", dtype=torch.bfloat16, probes=path, k="int4")
     line, (group,) = json.loads(VERSION_1.read_text())["probes"][0], report.outcome.situation.groups
     layer = line["fixed_ms"] + group.pages * group.slot_bytes / line["gb_per_s"] / 1e6
     assert report.ms == pytest.approx(32 * layer)
@@ -162,7 +162,8 @@ def test_a_version_1_file_opens(tmp_path, encoding):
 
 def test_fields_of_a_later_release_are_ignored(tmp_path):
     (path := tmp_path / "probes.json").write_text(VERSION_1.read_text().replace("{", '{"new": 1,'))
-    assert kvcache.plan(LARGE, "8k", probes=path).ms == kvcache.plan(LARGE, "8k", probes=VERSION_1).ms > 0
+    later, first = (kvcache.plan(LARGE, "8k", probes=each, k="int4").ms for each in (path, VERSION_1))
+    assert later == first > 0
 
 
 @pytest.mark.parametrize(
