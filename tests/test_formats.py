@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvcache import InputError, KVCache, SettingsError, formats, probes
-from kvcache.formats import books, conditioning, planes, rules, trellis
+from kvcache.formats import books, conditioning, gains, planes, rules, trellis
 from kvcache.formats.layout import PAGE, PageLayout, Side
 from scripts import codebooks
 from tests.reference import SMALL, tokens
@@ -102,7 +102,7 @@ def test_int_steps_have_the_least_error_on_a_gaussian(bits):
         level = ((x / step).floor().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) + 0.5) * step
         return ((level - x).square() @ density / density.sum()).item()
 
-    step = rules.GAUSSIAN_STEP[bits]
+    step = gains.GAUSSIAN_STEP[bits]
     assert squared_error(step) == pytest.approx(UNIFORM_ERROR[bits], rel=3e-3)
     assert squared_error(step) < min(squared_error(step * 0.98), squared_error(step * 1.02))
 

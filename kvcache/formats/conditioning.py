@@ -8,9 +8,9 @@ from torch import Tensor
 
 # Floors, as shares of the mean over a page's channels. Real text makes some channels constant,
 # and a channel that this page's queries ignore may still matter to later ones.
-_KEY_FLOOR = 2.0**-8
-_QUERY_FLOOR = 2.0**-6
-_LEAST = 1e-15
+KEY_FLOOR = 2.0**-8
+QUERY_FLOOR = 2.0**-6
+LEAST_SIZE = 1e-15
 
 
 def rotation_block(width: int) -> int:
@@ -37,7 +37,7 @@ def rotation(width: int, device: torch.device, signed: bool = True) -> Tensor:
 
 
 def _floored(deviation: Tensor, share: float) -> Tensor:
-    return torch.maximum(deviation, deviation.mean(-1, keepdim=True) * share + _LEAST)
+    return torch.maximum(deviation, deviation.mean(-1, keepdim=True) * share + LEAST_SIZE)
 
 
 def condition(k: Tensor, energy: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,8 +48,8 @@ def condition(k: Tensor, energy: Tensor, real: Tensor) -> tuple[Tensor, Tensor]:
     count = real.sum(1, keepdim=True).clamp_min_(1)
     mean = (k.sum(1, keepdim=True) / count).bfloat16()
     centred = (k - mean).mul_(real)
-    key_size = _floored((centred.square().sum(1, keepdim=True) / count).sqrt_(), _KEY_FLOOR)
-    query_size = _floored((energy.sum(1, keepdim=True, dtype=torch.float32) / count).sqrt_(), _QUERY_FLOOR)
+    key_size = _floored((centred.square().sum(1, keepdim=True) / count).sqrt_(), KEY_FLOOR)
+    query_size = _floored((energy.sum(1, keepdim=True, dtype=torch.float32) / count).sqrt_(), QUERY_FLOOR)
     balance = (key_size / query_size).sqrt_().bfloat16()
     return centred.div_(balance), torch.cat([mean, balance], 1)
 

@@ -9,8 +9,8 @@ from kvcache.formats.layout import PAGE, TRAILER, PageLayout, Side
 from kvcache.formats.rules import Coded
 
 # Each side of a page is stored divided by a power of two, so that fp16 serves values of any size.
-_SCALE_EXPONENT = 14  # the largest scale lies just under 2^14: far from subnormals, even times a small weight
-_LEAST_EXPONENT = -60
+SCALE_EXPONENT = 14  # the largest scale lies just under 2^14: far from subnormals, even times a small weight
+LEAST_EXPONENT = -60
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
@@ -40,7 +40,7 @@ def _encode_side(side: Side, x: Tensor, energy: Tensor | None, real: Tensor) -> 
     x = x @ conditioning.rotation(side.width, x.device, side.signed)
     coded = codes.quantize(side.format, x.mT if side.transposed else x)
     sizes = coded.scales if coded.offsets is None else torch.cat([coded.scales, coded.offsets], 2)
-    exponent = (_exponent(sizes) - _SCALE_EXPONENT).clamp_min_(_LEAST_EXPONENT)
+    exponent = (_exponent(sizes) - SCALE_EXPONENT).clamp_min_(LEAST_EXPONENT)
     fields = [_bytes(x) for x in ((sizes / exponent.exp2()).half().mT, coded.starts, coded.columns) if x is not None]
     if side.transposed:  # what tokens have comes first
         return [*planes.pack(side, coded.codes.mT.contiguous()), *reversed(fields)], exponent
@@ -89,3 +89,14 @@ def decode(layout: PageLayout, data: Tensor) -> tuple[Tensor, Tensor]:
     k, v, trailer = data.split([layout.k.nbytes, layout.v.nbytes, TRAILER], 1)
     exponents = trailer.view(torch.float32)[..., None, None]
     return _decode_side(layout.k, k, exponents[:, 0]), _decode_side(layout.v, v, exponents[:, 1])
+
+
+class Codec:
+    """How a route seals pages, and unpacks them for a prefill. This one has torch alone."""
+
+    def encode(self, layout: PageLayout, k: Tensor, v: Tensor, energy: Tensor | None, real: Tensor) -> Tensor:
+        return encode(layout, k, v, energy, real)
+
+    def unpack(self, layout: PageLayout, data: Tensor) -> tuple[Tensor, Tensor]:
+        """As `decode`, but it may round to the cache's dtype."""
+        return decode(layout, data)

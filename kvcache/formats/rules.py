@@ -9,17 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvcache.formats import trellis
+from kvcache.formats import gains, trellis
 from kvcache.formats.books import Book
 from kvcache.formats.table import Format
 
-# By bits: the spacing of even levels that has the least squared error on a unit Gaussian.
-GAUSSIAN_STEP = {2: 0.9957, 3: 0.5860, 4: 0.3352, 5: 0.1881, 6: 0.1041, 8: 0.0308}
-# Each row is coded at these gains, and keeps the codes that point closest to it. At 4 bits, three
-# gains take 7% off the squared error of one, and six take 9% off for twice the work.
-GAINS = (0.875, 1.03125, 1.1875)  # evenly spaced, and exact in float32
-UNEVEN_GAINS = (0.8125, 0.90625, 1.0, 1.09375, 1.1875, 1.28125)
-_TINY = torch.finfo(torch.float32).tiny
+LEAST_NORM = torch.finfo(torch.float32).tiny ** 0.5
 _REACH = 256  # in halves of a level's unit: no midpoint between levels lies further from 0
 
 
@@ -49,9 +43,9 @@ def _tables(book: Book, device: torch.device) -> _Tables:
     return _Tables(*(torch.tensor(column, dtype=torch.float32, device=device) for column in columns))
 
 
-def _cells(x: Tensor, gain: float | Tensor = 1) -> Tensor:
+def _cells(x: Tensor) -> Tensor:
     """Levels are whole, so all of a cell half a unit wide has the same nearest level. A lookup beats a search."""
-    return (x * (2 * gain)).floor_().nan_to_num_().clamp_(-_REACH, _REACH - 1).int().add_(_REACH)
+    return (x * 2).floor_().nan_to_num_().clamp_(-_REACH, _REACH - 1).int().add_(_REACH)
 
 
 def _look_up(table: Tensor, index: Tensor) -> Tensor:
@@ -72,12 +66,11 @@ def _reciprocal(scale: Tensor) -> Tensor:
 
 
 def _norm(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(_TINY**0.5)
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).clamp_min_(LEAST_NORM)
 
 
-def _unbiased(x: Tensor, levels: Tensor) -> Tensor:
+def _unbiased(x: Tensor, levels: Tensor, norm: Tensor) -> Tensor:
     """|x|^2 / <x, levels> leaves scores unbiased, where the least-squares scale would shrink them all."""
-    norm = _norm(x)
     return norm * _reciprocal(levels.mul_(x).sum(-1, keepdim=True) / norm)
 
 
@@ -115,47 +108,24 @@ def _refitted(x: Tensor, fmt: Format) -> Coded:
 
 def _row_peak(x: Tensor, fmt: Format) -> Coded:
     codes = (x * (fmt.zero * _reciprocal(x.abs().amax(-1, keepdim=True)))).floor_().add_(fmt.zero + 0.5)
-    return Coded(codes.clamp_(0, 2 * fmt.zero), _unbiased(x, codes - fmt.zero))
+    return Coded(codes.clamp_(0, 2 * fmt.zero), _unbiased(x, codes - fmt.zero, _norm(x)))
 
 
-def _best_gain(x: Tensor, levels: Callable[[float], Tensor], gains: tuple[float, ...]) -> tuple[Tensor, Tensor]:
-    """For each row, the gain whose levels point closest to it, and their dot product with it."""
-
-    def fit(gain: float) -> tuple[Tensor, Tensor]:
-        level = levels(gain)
-        return torch.linalg.vector_norm(level, dim=-1, keepdim=True), level.mul_(x).sum(-1, keepdim=True)
-
-    sizes, overlaps = (torch.cat(column, -1) for column in zip(*map(fit, gains), strict=True))
-    best = (overlaps / sizes).argmax(-1, keepdim=True)
-    return best.float().mul_(gains[1] - gains[0]).add_(gains[0]), overlaps.gather(-1, best)
-
-
-def _even_gaussian(x: Tensor, fmt: Format) -> Coded:
-    norm, unit = _norm(x), x.shape[-1] ** 0.5 / GAUSSIAN_STEP[fmt.bits]
-    steps = x.abs().mul_(unit / norm)
-
-    def levels(gain: float | Tensor) -> Tensor:
-        return steps.div(1 / gain, rounding_mode="trunc").add_(0.5).clamp_max_(fmt.zero)
-
-    gain, overlap = _best_gain(steps, levels, GAINS)
-    return Coded(levels(gain).copysign_(x).add_(fmt.zero), norm * unit * _reciprocal(overlap))
-
-
-def _uneven_gaussian(x: Tensor, fmt: Format) -> Coded:
-    assert fmt.book
-    tables, norm, unit = _tables(fmt.book, x.device), _norm(x), x.shape[-1] ** 0.5 * fmt.book.deviation
-    x = x * (unit / norm)
-    gain, overlap = _best_gain(x, lambda gain: _look_up(tables.nearest_level, _cells(x, gain)), UNEVEN_GAINS)
-    return Coded(_look_up(tables.nearest_code, _cells(x, gain)), norm * unit * _reciprocal(overlap))
+def _gaussian(x: Tensor, fmt: Format) -> Coded:
+    tables, norm = gains.tables(fmt, x.device), _norm(x)
+    places = gains.search(fmt, x, norm)
+    scales = _unbiased(x, _look_up(tables.levels.view(-1), places).float(), norm)
+    return Coded(_look_up(tables.codes.view(-1), places), scales)
 
 
 def _viterbi(x: Tensor, fmt: Format) -> Coded:
     assert fmt.book
-    targets = (x * (x.shape[-1] ** 0.5 * fmt.book.deviation / _norm(x))).round_().flatten(0, -2)
+    norm = _norm(x)
+    targets = (x * (x.shape[-1] ** 0.5 * fmt.book.deviation / norm)).round_().flatten(0, -2)
     codes, starts = trellis.search(targets, _tables(fmt.book, x.device).levels, fmt.bits)
     del targets
     codes, starts = codes.view(x.shape), starts.view(*x.shape[:-1], 1)
-    return Coded(codes, _unbiased(x, levels_of(fmt, codes, starts)), starts=starts)
+    return Coded(codes, _unbiased(x, levels_of(fmt, codes, starts), norm), starts=starts)
 
 
 RULES: dict[str, Callable[[Tensor, Format], Coded]] = {
@@ -164,7 +134,6 @@ RULES: dict[str, Callable[[Tensor, Format], Coded]] = {
     "range": _range,
     "refitted": _refitted,
     "row_peak": _row_peak,
-    "even_gaussian": _even_gaussian,
-    "uneven_gaussian": _uneven_gaussian,
+    "gaussian": _gaussian,
     "viterbi": _viterbi,
 }

@@ -15,7 +15,7 @@ BLOCK = 32  # channels that share a scale in the ggml formats
 _PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (4, 4)}
 
 Plain = Literal["float32", "float16", "bfloat16"]
-Rule = Literal["signed_peak", "peak", "range", "refitted", "row_peak", "even_gaussian", "uneven_gaussian", "viterbi"]
+Rule = Literal["signed_peak", "peak", "range", "refitted", "row_peak", "gaussian", "viterbi"]
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,10 @@ FORMATS = {
         *(Format(f"q{bits}_0", bits, "signed_peak", zero=2 ** (bits - 1), blockwise=True) for bits in (6, 5, 4)),
         *(Format(f"q{bits}_1", bits, "range", blockwise=True, offset=True) for bits in (5, 4)),
         Format("iq4_nl", 4, "refitted", blockwise=True, book=IQ4_NL),
-        *(Format(f"int{bits}", bits, "even_gaussian", zero=(2**bits - 1) / 2) for bits in _PLANES),
-        *(Format(f"nl{bits}", bits, "uneven_gaussian", book=CURVES[bits]) for bits in (3, 4, 5)),
-        *(Format(f"turbo{bits}_0", bits, "uneven_gaussian", book=CURVES[bits]) for bits in (2, 3)),
-        Format("turbo4_0", 4, "uneven_gaussian", book=LLOYD_MAX_4),
+        *(Format(f"int{bits}", bits, "gaussian", zero=(2**bits - 1) / 2) for bits in _PLANES),
+        *(Format(f"nl{bits}", bits, "gaussian", book=CURVES[bits]) for bits in (3, 4, 5)),
+        *(Format(f"turbo{bits}_0", bits, "gaussian", book=CURVES[bits]) for bits in (2, 3)),
+        Format("turbo4_0", 4, "gaussian", book=LLOYD_MAX_4),
         Format("turbo8_0", 8, "row_peak", zero=127.5),
         *(Format(f"turbo{bits}_tcq", bits, "viterbi", book=TRELLISES[bits]) for bits in (2, 3)),
         *(Format(f"kvarn{bits}", bits, "range", offset=True, columns=True) for bits in _PLANES),
