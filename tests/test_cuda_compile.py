@@ -1,11 +1,9 @@
 """The kernel compiles with NVRTC alone: no toolkit, no header and no GPU (failure case 32)."""
 
-import re
 from dataclasses import replace
 
 import pytest
 import torch
-from cuda.bindings import nvrtc
 
 from kvcache import formats
 from kvcache.formats.layout import PageLayout
@@ -14,26 +12,16 @@ from kvcache.kernels.cuda.shapes import Variant
 from kvcache.kernels.refine import COUNTING, MEASURING, REFINING
 from kvcache.kernels.support import NATIVE_FORMATS
 from kvcache.spec import LayerSpec
+from scripts.instructions import build
 
 NAMES = sorted(NATIVE_FORMATS["cuda"])
 
 
 def spilled_bytes(k="nl4", v="int4", arch=90, dim=128, queries=4, dtype=torch.bfloat16, invariant=False, stage=0):
-    """Compiles as CuPy does, and reads ptxas's report."""
     layout = PageLayout.of(formats.get(k), formats.get(v), dim, dim)
     spec = LayerSpec(queries, 1, layout, 128, 4, 32, invariant=invariant, refine=0.01 * bool(stage))
     variant = replace(Variant.serving(spec, 1), stage=stage)
-    text = source.hardware() + source.portable(variant, dtype)
-    options = [option.encode() for option in (*source.OPTIONS, "-ftz=true", f"-arch=sm_{arch}", "-Xptxas=-v")]
-    options += [b"--no-cache"]  # a cached result has no report
-    _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"decode.cu", 0, [], [])
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-    log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-    nvrtc.nvrtcGetProgramLog(program, log)
-    nvrtc.nvrtcDestroyProgram(program)
-    assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.decode()
-    assert b"warning" not in log, log.decode()
-    return sum(map(int, re.findall(r"(\d+) bytes spill stores", log.decode()) or [None]))
+    return build(source.portable(variant, dtype), arch).spilled_bytes
 
 
 @pytest.mark.parametrize(("k", "v"), list(zip(NAMES, NAMES[1:] + NAMES[:1], strict=True)))
