@@ -89,8 +89,8 @@ def prefetch(_: Any, at: Bytes) -> Intrinsic:
     """Any address will do: a prefetch never faults."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        read, into_l2, data = map(ir.IntType(32), (0, 2, 1))
-        call_llvm(builder, "prefetch.p0", ir.VoidType(), args[0], read, into_l2, data)
+        read, into_l1, data = map(ir.IntType(32), (0, 3, 1))
+        call_llvm(builder, "prefetch.p0", ir.VoidType(), args[0], read, into_l1, data)
 
     return types.void(at), emit
 
