@@ -207,7 +207,7 @@ class Engine:
         if settings.tactic == RESIDENT:
             far = Tier(_CPU, far.allocate, limit=0, spent=f"tactic={RESIDENT!r} allows no pages")
         workspace = blueprint.workspaces[index]
-        store = LayerStore(spec, blueprint.batch, blueprint.dtype, workspace.tile, near, far, twins)
+        store = LayerStore(spec, blueprint.batch, blueprint.dtype, workspace.tile, near, far, twins, self.route.codec)
         return Layer(store, self.route, workspace)
 
 

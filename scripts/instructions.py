@@ -39,7 +39,9 @@ def build(text: str, arch: int = 90) -> Built:
     cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
     nvrtc.nvrtcGetCUBIN(program, cubin)
     nvrtc.nvrtcDestroyProgram(program)
-    registers, spills = (list(map(int, re.findall(rb"(\d+) " + what, log))) for what in (b"registers", b"bytes spill s"))
+    registers, spills = (
+        list(map(int, re.findall(rb"(\d+) " + what, log))) for what in (b"registers", b"bytes spill s")
+    )
     return Built(cubin, max(registers), max(spills))
 
 
@@ -78,4 +80,6 @@ if __name__ == "__main__":
     print("format      instructions  registers  spilled bytes")
     for fmt in map(formats.get, sys.argv[1:] or [name for name, fmt in formats.FORMATS.items() if fmt.quantized]):
         built = build(source.portable(Variant.of(PageLayout.of(fmt, fmt, HEAD_DIM, HEAD_DIM), GROUP), torch.bfloat16))
-        print(f"{fmt.name:12}{per_strip(built.cubin) / (2 * HEAD_DIM):12.1f}{built.registers:11}{built.spilled_bytes:15}")
+        print(
+            f"{fmt.name:12}{per_strip(built.cubin) / (2 * HEAD_DIM):12.1f}{built.registers:11}{built.spilled_bytes:15}"
+        )

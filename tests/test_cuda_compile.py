@@ -7,7 +7,7 @@ import torch
 
 from kvcache import formats
 from kvcache.formats.layout import PageLayout
-from kvcache.kernels.cuda import source
+from kvcache.kernels.cuda import codec, source
 from kvcache.kernels.cuda.shapes import Variant
 from kvcache.kernels.refine import COUNTING, MEASURING, REFINING
 from kvcache.kernels.support import NATIVE_FORMATS
@@ -57,3 +57,18 @@ def test_the_launches_of_refine(arch, stage):
 )
 def test_the_largest_variants_fit(dim, queries, dtype):
     assert spilled_bytes(dim=dim, queries=queries, dtype=dtype) <= 256
+
+
+@pytest.mark.parametrize(
+    ("text", "k", "v", "dim", "arch"),
+    [
+        (codec.seal_source, "nl4", "int4", 128, 90),
+        (codec.seal_source, "int5", "turbo3_0", 96, 75),
+        (codec.unpack_source, "nl4", "int4", 128, 90),
+        (codec.unpack_source, "turbo3_tcq", "kvarn4", 64, 120),
+        (codec.unpack_source, "q5_1", "iq4_nl", 96, 75),
+    ],
+)
+def test_sealing_and_unpacking(text, k, v, dim, arch):
+    layout = PageLayout.of(formats.get(k), formats.get(v), dim, dim)
+    assert build(text(layout, torch.bfloat16), arch).spilled_bytes == 0

@@ -23,7 +23,7 @@ class FakeCupy:
     """The calls that the driver makes, answered by the harness."""
 
     def __init__(self):
-        self.pinned, self.streams, self.failure = {}, [], None
+        self.pinned, self.launches, self.failure = {}, [], None
         runtime = SimpleNamespace(hostAllocPortable=1, hostAllocMapped=2, CUDARuntimeError=OSError)
         runtime.hostAlloc, runtime.freeHost, runtime.getDevice = self._pin, self.pinned.pop, lambda: None
         stream = SimpleNamespace(from_external=lambda handle: handle.__cuda_stream__()[1])
@@ -37,10 +37,10 @@ class FakeCupy:
     def RawKernel(self, text, name, options):
         if self.failure:
             raise self.failure
-        run = HarnessDriver(torch.device("cpu")).compile(text.removeprefix(source.hardware()))
+        run = HarnessDriver(torch.device("cpu")).compile(text.removeprefix(source.hardware()), name)
 
         def kernel(grid, block, arguments, shared_bytes, stream):
-            self.streams.append(stream)
+            self.launches.append((name, stream))
             run(grid, block, arguments)
 
         return SimpleNamespace(kernel=kernel)
@@ -64,7 +64,8 @@ def test_one_launch_a_step_on_the_current_stream(cupy):
     cache = Checked("cpu")
     for cupy.current_stream, count in ((0, 400), (0, 1), (77, 1), (0, 2)):
         cache.feed(count)
-    assert (cache.cache.route, cupy.streams) == ("cuda", [0, 77, 0])
+    assert cache.cache.route == "cuda"
+    assert cupy.launches == [("seal", 0), ("decode", 0), ("decode", 77), ("decode", 0)]
 
 
 def test_exactly_the_host_tier_is_pinned_and_close_returns_it(cupy):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from kvcache.errors import KVCacheError
+from kvcache.formats.pages import Codec
 from kvcache.kernels.call import Decoder, Operands
 from kvcache.spec import LayerSpec
 from kvcache.store.tiers import ordinary
@@ -19,6 +20,7 @@ class Route:
 
     name = "generic"
     held_bytes = 0  # what it keeps on the device once it has made decoders
+    codec = Codec()
 
     def __init__(self, specs: Sequence[LayerSpec], batch: int, dtype: torch.dtype, device: torch.device) -> None:
         self.specs, self.batch, self.dtype, self.device = specs, batch, dtype, device

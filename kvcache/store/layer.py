@@ -55,9 +55,18 @@ class LayerStore:
     """Methods that take `rows` expect a slice with both ends given. `tile` bounds the tokens coded at once."""
 
     def __init__(
-        self, spec: LayerSpec, batch: int, dtype: torch.dtype, tile: int, vram: Tier, host: Tier, twins: Tier
+        self,
+        spec: LayerSpec,
+        batch: int,
+        dtype: torch.dtype,
+        tile: int,
+        vram: Tier,
+        host: Tier,
+        twins: Tier,
+        codec: pages.Codec,
     ) -> None:
         self.spec, self.batch, self.dtype, self.device, self.tile = spec, batch, dtype, vram.device, tile
+        self._codec = codec
         self.ring = Ring(spec, batch, dtype, self.device)
         twin_pool = Pool(twins, spec.twin_bytes(dtype.itemsize)) if spec.refine else None
         self.body = Body(batch, spec.slot_bytes, vram, host, twin_pool)
@@ -165,12 +174,12 @@ class LayerStore:
         yield from (sealed or self._best)(row, start, exact)
         yield from self._exact(row, max(start, exact), count)
 
-    def decoded(self, row: int, start: int, stop: int) -> Iterator[Span]:
-        """Sealed tokens, from their codes."""
-        layout, heads = self.spec.layout, self.spec.kv_heads
+    def decoded(self, row: int, start: int, stop: int, exactly: bool = True) -> Iterator[Span]:
+        """Sealed tokens, from their codes. Unless `exactly`, they may be rounded to the cache's dtype."""
+        layout, heads, decode = self.spec.layout, self.spec.kv_heads, pages.decode if exactly else self._codec.unpack
         for at, some, wanted in self._tiles(row, start, stop):
             data = self.body.fetch(some).view(-1, heads, layout.nbytes).transpose(0, 1).flatten(0, 1)
-            k, v = (x.view(1, heads, -1, x.shape[-1])[:, :, wanted] for x in pages.decode(layout, data))
+            k, v = (x.view(1, heads, -1, x.shape[-1])[:, :, wanted] for x in decode(layout, data))
             yield self._span(at, k, v)
 
     def picked(self, row: int, start: int, marked: Tensor) -> Span:
@@ -327,7 +336,7 @@ class LayerStore:
         if spec.refine:
             self.body.write([page.twin for page in blank], _twin_bytes(k, v, real).view(len(batch), -1))
         self.body.write(
-            blank, pages.encode(spec.layout, k, v, energy[0] if energy else None, real).view(len(batch), -1)
+            blank, self._codec.encode(spec.layout, k, v, energy[0] if energy else None, real).view(len(batch), -1)
         )
 
     def _exact(self, row: int, start: int, stop: int) -> Iterator[Span]:
@@ -337,7 +346,7 @@ class LayerStore:
             yield self._span(at, k, v)
 
     def _best(self, row: int, start: int, stop: int) -> Iterator[Span]:
-        return (self._from_twins if self.spec.refine else self.decoded)(row, start, stop)
+        return self._from_twins(row, start, stop) if self.spec.refine else self.decoded(row, start, stop, exactly=False)
 
     def _from_twins(self, row: int, start: int, stop: int) -> Iterator[Span]:
         for at, some, wanted in self._tiles(row, start, stop):

@@ -43,8 +43,8 @@ class Driver:
         self._cupy, self._index = cupy, device.index
         self.sms: int = properties.multi_processor_count
 
-    def compile(self, text: str) -> Kernel:
-        return _compile(self._cupy, self._index, text)
+    def compile(self, text: str, name: str = "decode") -> Kernel:
+        return _compile(self._cupy, self._index, text, name)
 
     def pin(self, nbytes: int) -> torch.Tensor:
         """Exactly this many bytes, which go back to the system with the tensor. Both libraries' pools round up."""
@@ -64,11 +64,11 @@ class Driver:
 
 
 @functools.cache
-def _compile(cupy: ModuleType, index: int, text: str) -> Kernel:
+def _compile(cupy: ModuleType, index: int, text: str, name: str) -> Kernel:
     """CuPy keeps what it compiles on disk."""
     try:
         with cupy.cuda.Device(index):
-            function = cupy.RawKernel(source.hardware() + text, "decode", source.OPTIONS).kernel
+            function = cupy.RawKernel(source.hardware() + text, name, source.OPTIONS).kernel
     except Exception as error:  # a missing or mismatched NVRTC comes as any of several classes
         raise UnavailableError(f"its CUDA kernel did not compile ({summary(error)})", _remedy()) from error
     stream = functools.cache(lambda address: cupy.cuda.Stream.from_external(_Handle(address)))

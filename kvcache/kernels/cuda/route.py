@@ -9,6 +9,7 @@ import torch
 from kvcache.kernels import refine
 from kvcache.kernels.call import Decoder, Operands
 from kvcache.kernels.cuda import source
+from kvcache.kernels.cuda.codec import CudaCodec
 from kvcache.kernels.cuda.driver import Driver, Kernel
 from kvcache.kernels.cuda.shapes import Variant, dealt_splits, grid, scratch_parts
 from kvcache.kernels.route import Route
@@ -20,7 +21,7 @@ class CudaRoute(Route):
     """Layers run one after another on a stream, so they share the memory for partial results."""
 
     name = "cuda"
-    driver_type = Driver
+    driver_type, codec_type = Driver, CudaCodec
 
     def __init__(self, specs: Sequence[LayerSpec], batch: int, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(specs, batch, dtype, device)
@@ -29,6 +30,7 @@ class CudaRoute(Route):
         self._scratch: torch.Tensor | None = None
         for spec in set(specs):
             self._kernels(spec, Variant.serving(spec, 1))  # now, so that a failure chooses another route
+        self.codec = self.codec_type(self._driver, [spec.layout for spec in specs], dtype)
         self._partial_bytes, counter_bytes = scratch_parts(specs, batch, self._driver.sms)
         self.held_bytes = self._partial_bytes + counter_bytes
 

@@ -1,4 +1,4 @@
-"""The text of one variant of the decode kernel."""
+"""The text of one variant of the decode kernel, and the part that all kernels share."""
 
 from collections.abc import Iterable
 from importlib import resources
@@ -9,7 +9,7 @@ import torch
 from kvcache.formats import Format
 from kvcache.formats.books import CURVE_UNIT, Curve, Table
 from kvcache.formats.conditioning import sign_bits
-from kvcache.formats.layout import STRIP, Side
+from kvcache.formats.layout import STRIP, PageLayout, Side
 from kvcache.kernels import refine
 from kvcache.kernels.cuda.shapes import Variant
 from kvcache.spec import dtype_name
@@ -20,7 +20,7 @@ _KERNEL = ("queries.cuh", "softmax.cuh", "merge.cuh", "job.cuh", "refine.cuh", "
 _STAGES = ("WHOLE", "MEASURING", "COUNTING", "REFINING")
 
 
-def _text(*names: str) -> str:
+def text(*names: str) -> str:
     folder = resources.files(__package__)
     return "".join(f'#line 1 "{name}"\n{(folder / name).read_text(encoding="utf-8")}' for name in names)
 
@@ -29,8 +29,12 @@ def _words(words: Iterable[int]) -> str:
     return ", ".join(f"{word:#x}u" for word in words)
 
 
-def _constants(prefix: str, **values: int) -> str:
-    return f"{prefix}constexpr int {', '.join(f'{name} = {int(value)}' for name, value in values.items())};\n"
+def constants(prefix: str, **values: float) -> str:
+    typed = (
+        f"float {name} = {value}" if isinstance(value, float) else f"int {name} = {int(value)}"
+        for name, value in values.items()
+    )
+    return "".join(f"{prefix}constexpr {each};\n" for each in typed)
 
 
 def _levels(fmt: Format) -> str:
@@ -46,7 +50,7 @@ def _levels(fmt: Format) -> str:
 
 def _side(letter: str, side: Side) -> str:
     low, high = (*side.format.planes, 0, 0)[:2]
-    fields = _constants(
+    fields = constants(
         "static ",
         IS_KEY=side.is_key,
         DIM=side.dim,
@@ -73,28 +77,30 @@ def _side(letter: str, side: Side) -> str:
 def _rule() -> str:
     """The constants of kernels/refine.py."""
     whole = {name: value for name, value in vars(refine).items() if name.isupper() and isinstance(value, int)}
-    stages = _constants("", **{name: whole.pop(name) for name in _STAGES})
-    return f"{stages}namespace rule {{ constexpr double FLOOR = {refine.FLOOR}; {_constants('', **whole)}}}\n"
+    stages = constants("", **{name: whole.pop(name) for name in _STAGES})
+    return f"{stages}namespace rule {{ constexpr double FLOOR = {refine.FLOOR}; {constants('', **whole)}}}\n"
 
 
 def hardware() -> str:
-    return _text("ptx.cuh")
+    return text("ptx.cuh")
 
 
-def portable(variant: Variant, dtype: torch.dtype) -> str:
-    """All that follows `hardware()`."""
-    layout = variant.layout
+def library(layout: PageLayout, dtype: torch.dtype) -> str:
+    """What reads pages of this layout. It follows `hardware()` and the constant AHEAD."""
     signs = np.frombuffer(sign_bits(max(layout.k.width, layout.v.width)), "<u4")
-    shape = {name.upper(): value for name, value in vars(variant).items() if name != "layout"}
     return "".join(
         [
-            _constants("", **shape, PAGE_BYTES=layout.nbytes, TRAILER_AT=layout.trailer_at),
-            _rule(),
+            constants("", PAGE_BYTES=layout.nbytes, TRAILER_AT=layout.trailer_at),
             f"#define SIGN_WORDS {_words(signs)}\n",
-            _text(*_LIBRARY),
+            text(*_LIBRARY),
             f"using Real = {dtype_name(dtype)};\n",
             _side("K", layout.k),
             _side("V", layout.v),
-            _text(*_KERNEL),
         ]
     )
+
+
+def portable(variant: Variant, dtype: torch.dtype) -> str:
+    """All of the decode kernel that follows `hardware()`."""
+    shape = {name.upper(): value for name, value in vars(variant).items() if name != "layout"}
+    return constants("", **shape) + _rule() + library(variant.layout, dtype) + text(*_KERNEL)
