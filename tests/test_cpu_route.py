@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from kvcache import KVCache
+from kvcache.formats import pages
 from kvcache.kernels.cpu import native, route, threads
 from kvcache.kernels.cpu.jit import compiler, launch
-from tests.reference import SMALL, Checked, tokens
+from tests.reference import SMALL, Checked, error, tokens
 
 
 @pytest.fixture(autouse=True)
@@ -121,3 +122,24 @@ def test_machine_code_is_reused_until_it_is_damaged_or_a_source_changes(compiles
 def test_with_nowhere_to_write_it_compiles_each_time(compiles, tmp_path):
     (tmp_path / "cache").write_text("a file, where a folder should be")
     assert [compiles(), compiles()] == [True, True]
+
+
+@pytest.mark.parametrize(("k", "v", "dim"), [("nl4", "int4", 128), ("q5_1", "q8_0", 80), ("iq4_nl", "q4_1", 160)])
+def test_unpacking_gives_the_values_of_torch_on_any_threads(k, v, dim):
+    cache = KVCache(**SMALL | {"head_dim": dim}, device="cpu", k=k, v=v)
+    layout, codec = cache.specs[0].layout, cache._stack.engines[0].route.codec
+    keys, values, energy = torch.randn(3, 5, 128, layout.k.width)
+    data = pages.encode(layout, keys * 1e6 + 1e6, values * 1e-6, energy.square(), torch.ones(5, 128, 1, dtype=bool))
+    torch.set_num_threads(1)
+    alone = codec.unpack(layout, data)
+    torch.set_num_threads(3)
+    for got, same, want in zip(alone, codec.unpack(layout, data), pages.decode(layout, data), strict=True):
+        assert torch.equal(got, same)
+        assert error(got, want) < 1e-6
+
+
+@pytest.mark.parametrize("group", [5, 10, 15])
+def test_a_query_gets_the_same_bits_however_many_share_its_pages(group):
+    past, new = sequence(700, 1, q_heads=2 * group)
+    last = [past[0][:, group - 1 :: group], *past[1:]], [new[0][:, group - 1 :: group], *new[1:]]
+    assert torch.equal(decode(past, new)[:, group - 1 :: group], decode(*last))

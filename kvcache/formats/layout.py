@@ -87,6 +87,11 @@ class PageLayout:
     def of(cls, k: Format, v: Format, k_dim: int, v_dim: int) -> "PageLayout":
         return cls(Side(k, k_dim, is_key=True), Side(v, v_dim, is_key=False))
 
+    @property
+    def quantized(self) -> bool:
+        """On both sides."""
+        return self.k.format.quantized and self.v.format.quantized
+
     @cached_property
     def trailer_at(self) -> int:
         return self.k.nbytes + self.v.nbytes

@@ -32,3 +32,8 @@ PLAN = np.dtype(
         *_integers("stage", "page_hook", "finish_hook"),  # see kernels/refine.py, and the functions of jit/refine.py
     ]
 )
+
+# For jit/unpack.py. It starts with the count of sides that threads have claimed.
+UNPACKING = np.dtype(
+    [*_integers("claimed", "count", "page_bytes", "pages", "k_rows", "v_rows"), ("k", SIDE), ("v", SIDE)]
+)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import threading
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from kvcache.formats.layout import PAGE, Side
 from kvcache.kernels import refine
 from kvcache.kernels.call import Decoder, Operands
 from kvcache.kernels.cpu import native, threads
+from kvcache.kernels.cpu.codec import CpuCodec, unpacker
 from kvcache.kernels.cpu.plan import KINDS, PLAN, SIDE, SIDE_LAYOUT
 from kvcache.kernels.route import Route
 from kvcache.spec import LayerSpec, dtype_name
@@ -38,9 +40,15 @@ _scratch = _Scratch()
 class CpuRoute(Route):
     name = "cpu"
 
+    def __init__(self, specs: Sequence[LayerSpec], batch: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(specs, batch, dtype, device)
+        self._kind = KINDS.index(dtype_name(dtype))
+        self.codec = CpuCodec(functools.partial(_side, kind=self._kind))
+
     def decoder(self, operands: Operands) -> Decoder:
-        spec, kind = operands.spec, KINDS.index(dtype_name(self.dtype))
+        spec, kind = operands.spec, self._kind
         kernel = _LAUNCH(native.function("launch", "launcher"))
+        unpacker()  # now, so that a later prompt does not wait for it
         plans = [_plan(spec, kind, stage) for stage in refine.stages(spec)]
 
         def launch(record: np.ndarray, rows: int, tokens: int) -> None:

@@ -11,10 +11,11 @@ import torch
 
 _OPENMP_ENTRY = "GOMP_parallel"
 _WORK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+PARALLEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
 _pool = ThreadPoolExecutor(thread_name_prefix="kvcache")  # starts no thread until it is used
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+@PARALLEL
 def _python_parallel(function: int, argument: int, threads: int, flags: int) -> None:
     work = _WORK(function)
     helpers: list[Future] = []

@@ -50,7 +50,7 @@ class CudaCodec(pages.Codec):
         for layout in set(layouts):
             if layout.k.format.rule == layout.v.format.rule == "gaussian":
                 self._sealers[layout] = driver.compile(seal_source(layout, dtype), "seal")
-            if layout.k.format.quantized and layout.v.format.quantized:
+            if layout.quantized:
                 self._unpackers[layout] = driver.compile(unpack_source(layout, dtype), "unpack")
 
     def encode(self, layout: PageLayout, k: Tensor, v: Tensor, energy: Tensor | None, real: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ def _product(work: Workspace, query: int, m: int) -> Vector:
 
 
 @inlined
-def _middles(side: Record, data: Bytes, at: int) -> Vector:
+def middles(side: Record, data: Bytes, at: int) -> Vector:
     """With offsets, the value of the code `side.zero`. Products are taken about it, so that rounding has no bias."""
     scales, offsets = as_shorts(data + side.scales_at), as_shorts(data + side.offsets_at)
     return fma(load_float16(scales + at), side.zero, load_float16(offsets + at))
@@ -122,10 +122,10 @@ def _add_scores(side: Record, work: Workspace, data: Bytes, block: int, tiles: i
                 scores = work.scores + query * PAGE + token
                 store(scores, fma(_product(work, query, m), load_float16(scales + token), load(scores)))
     for token in range(0, PAGE if side.token_offsets else 0, LANES):
-        middles = _middles(side, data, block * PAGE + token)
+        middle = middles(side, data, block * PAGE + token)
         for query in range(work.queries):
             scores = work.scores + query * PAGE + token
-            store(scores, fma(middles, work.shifts[query], load(scores)))
+            store(scores, fma(middle, work.shifts[query], load(scores)))
 
 
 @compiled
@@ -163,7 +163,7 @@ def add_values(side: Record, work: Workspace, data: Bytes, gain: float, ahead: i
         for query in range(work.queries if side.token_offsets else 0):
             shift = splat(0.0)
             for token in range(0, PAGE, LANES):
-                shift = fma(load(work.scores + query * PAGE + token), _middles(side, data, block * PAGE + token), shift)
+                shift = fma(load(work.scores + query * PAGE + token), middles(side, data, block * PAGE + token), shift)
             work.intercepts[query] += total(shift) * gain
         for tile in range(block * tiles, (block + 1) * tiles):
             _multiply(side, work, data, tile, across, _STRIPS, ahead)

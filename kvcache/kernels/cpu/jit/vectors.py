@@ -115,6 +115,20 @@ def load(_: Any, at: Pointer) -> Intrinsic:
 
 
 @intrinsic
+def gather(_: Any, at: Pointer, step: int) -> Intrinsic:
+    """Lanes that lie `step` elements apart."""
+
+    def emit(builder: Any, data: Any, stride: Any) -> Any:
+        found = _of(_ELEMENTS[at.dtype])(None)
+        for lane in range(LANES):
+            element = builder.load(builder.gep(data, [builder.mul(stride, stride.type(lane))]))
+            found = builder.insert_element(found, element, _I32(lane))
+        return found
+
+    return VectorType(at.dtype)(at, types.int64), _emitter(emit)
+
+
+@intrinsic
 def store(_: Any, at: Pointer, value: Vector) -> Intrinsic:
     return types.void(at, value), _emitter(_store, VectorType(at.dtype))
 
