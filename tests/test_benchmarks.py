@@ -53,7 +53,7 @@ def _briefly(monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize("case", kinds("attention", "tactics", "upkeep", "generation"), ids=str)
+@pytest.mark.parametrize("case", kinds("attention", "tactics", "refine", "upkeep", "generation"), ids=str)
 def test_each_measure(case, device):
     if "offloaded" in case.peers and device == "cpu":
         case = replace(case, peers=("dynamic",))  # transformers offloads only from a GPU

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvcache.bench.results import Result
 from kvcache.bench.rig import Rig, stepping
-from kvcache.bench.timing import Contender, race
+from kvcache.bench.timing import race
 from kvcache.cache import KVCache
 from kvcache.formats.layout import PAGE
 from kvcache.settings import Settings
@@ -33,12 +33,8 @@ def _filled(rig: Rig, q: Tensor, **settings: Any) -> KVCache:
         k += heavy.unsqueeze(1) * lift
         for layer in range(_LAYERS):
             cache.append(layer, k, v)
+        rig.check(cache)
     return cache
-
-
-def _layer(cache: KVCache, index: int, tokens: list[Tensor], weights: Tensor) -> None:
-    weights @ weights[0]
-    cache.attend(index, *tokens)
 
 
 def step(rig: Rig) -> Iterator[Result]:
@@ -54,13 +50,6 @@ def step(rig: Rig) -> Iterator[Result]:
     yield Result(alone["ours"], alone["spilling"], "the default, spilling", f"attention, {read}")
     yield Result(alone["ours"], alone["resident"], "the default, resident", f"attention, {read}")
 
-    weights = torch.randn(model.layer_bytes // 2 // model.hidden, model.hidden, dtype=rig.dtype, device=rig.device)
-    rivals = {
-        name: Contender(
-            [partial(_layer, caches[name], index, tokens, weights) for index in range(_LAYERS)],
-            *stepping(caches[name], tokens)[1:],
-        )
-        for name in ("ours", "resident")
-    }
+    rivals = {name: rig.with_weights(stepping(caches[name], tokens)) for name in ("ours", "resident")}
     whole = race(rivals, rig.device_time)
     yield Result(whole["ours"], whole["resident"], "the default, resident", f"with the weights, {read}")

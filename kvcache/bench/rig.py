@@ -1,5 +1,6 @@
 """A case on a device: its tensors and caches."""
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -70,6 +71,23 @@ class Rig:
         padding = self.case.tokens - torch.tensor(self.case.lengths)
         return torch.arange(self.case.tokens) >= padding.unsqueeze(1)
 
+    @cached_property
+    def weights(self) -> Tensor:
+        """As many bytes as one layer of the model has."""
+        shape = self.model.layer_bytes // 2 // self.model.hidden, self.model.hidden
+        return torch.randn(shape, dtype=self.dtype, device=self.device)
+
+    def read_weights(self) -> Tensor:
+        return self.weights @ self.weights[0]
+
+    def with_weights(self, attention: Contender) -> Contender:
+        """Each call first reads a layer's weights."""
+        return attention._replace(calls=[partial(self._after_weights, call) for call in attention.calls])
+
+    def _after_weights(self, call: Callable[[], object]) -> None:
+        self.read_weights()
+        call()
+
     def cache(self, layers: int, tokens: int, **settings: Any) -> KVCache:
         """It holds the first `tokens` of the case's."""
         q_heads, kv_heads, head_dim, *_ = self.model
@@ -105,8 +123,8 @@ class Rig:
         return self.page_bytes(cache) + self.dense_bytes(exact) // self.case.batch
 
 
-def stepping(cache: KVCache, step: list[Tensor]) -> Contender:
-    """A call for each layer. Any seal that a decode step needs comes before them, and a cut then takes them back."""
+def stepping(cache: KVCache, step: list[Tensor], steps: int = 1) -> Contender:
+    """Calls for each layer. Any seal that decoding needs comes before them, and a cut then takes them back."""
     calls, tokens = [partial(cache.attend, layer, *step) for layer in range(len(cache.specs))], step[0].shape[2]
-    ready = partial(cache.prepare, tokens if tokens <= DECODE_TOKENS else 1)
-    return Contender(calls, partial(cache.truncate, cache.length), ready)
+    ready = partial(cache.prepare, steps * tokens if tokens <= DECODE_TOKENS else 1)
+    return Contender(calls * steps, partial(cache.truncate, cache.length), ready)

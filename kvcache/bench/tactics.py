@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from kvcache import probes
 from kvcache.bench.results import LINK, Result
-from kvcache.bench.rig import Rig
+from kvcache.bench.rig import Rig, stepping
 from kvcache.bench.timing import Contender, race
-from kvcache.cache import KVCache
 from kvcache.errors import UnsupportedError
 from kvcache.placement.planner import kinds_for
 from kvcache.tactics.records import RESIDENT, TACTICS, Probe
@@ -32,29 +30,16 @@ def probing(rig: Rig) -> Iterator[Result]:
     yield Result(seconds, 1.0, "one second")
 
 
-def _layer(cache: KVCache, index: int, tokens: list[Tensor], weights: Tensor) -> None:
-    weights @ weights[0]
-    cache.attend(index, *tokens)
-
-
 def step(rig: Rig) -> Iterator[Result]:
     """Times are for one layer, weights included. The prediction is of attention alone."""
-    model, tokens = rig.model, rig.noise(1)
-    weights = torch.randn(model.layer_bytes // 2 // model.hidden, model.hidden, dtype=rig.dtype, device=rig.device)
+    weights, tokens = rig.weights, rig.noise(1)
     make = partial(rig.cache, _LAYERS, rig.case.tokens - _STEPS, weight_bytes=weights.nbytes)
     with make(audit=os.devnull) as logged:  # with a log, it always probes
         predicted = logged.plan.choices[0].ms / 1e3
     forced = [name for name in TACTICS if name != RESIDENT]
     caches = {name: make(tactic=name) for name in ("auto", *forced)} | {RESIDENT: make(vram_cells=None)}
-    rivals = {
-        name: Contender(
-            [partial(_layer, cache, index, tokens, weights) for index in range(_LAYERS)] * _STEPS,
-            partial(cache.truncate, cache.length),
-            partial(cache.prepare, _STEPS),
-        )
-        for name, cache in caches.items()
-    }
-    rivals["weights"] = Contender([partial(torch.matmul, weights, weights[0])] * _LAYERS * _STEPS)
+    rivals = {name: rig.with_weights(stepping(cache, tokens, _STEPS)) for name, cache in caches.items()}
+    rivals["weights"] = Contender([rig.read_weights] * _LAYERS * _STEPS)
     times = race(rivals, rig.device_time)
     best, chosen = min(forced, key=times.__getitem__), caches["auto"].plan.choices[0].tactic
     share, cache = rig.case.spilled or 0, caches["auto"]
