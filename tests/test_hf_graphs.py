@@ -8,7 +8,7 @@ import torch
 
 import kvcache
 from kvcache import KVCacheWarning
-from kvcache.hf import models, step
+from kvcache.hf import models, step, streaming
 from tests.logs import Events
 from tests.models import generate, left_padded, tiny, tokens
 
@@ -137,3 +137,30 @@ def test_graphs_do_not_keep_a_dropped_cache_alive(device):
         assert ring() is None
     finally:
         gc.enable()
+
+
+def test_the_command_line_reports_progress_and_is_replayed(device, both_ways):
+    model, ids = model_on(device), tokens(20).to(device)
+
+    def work():
+        cache, reports = kvcache.attach(model), []
+        with streaming.reporting(cache, 20, reports.append):
+            output = generate(model, ids, cache=cache, new=6)
+        assert reports == [20]
+        return output
+
+    assert both_ways(work) == 3
+
+
+def test_a_new_tensor_attribute_gets_a_new_graph(device, both_ways):
+    model, ids = model_on(device), tokens(20).to(device)
+    head = model.lm_head
+    head.forward = lambda x: torch.nn.functional.linear(x * head.gain, head.weight)
+
+    def work():
+        cache, outputs = kvcache.attach(model), []
+        for head.gain in torch.tensor([1.0, -1.0]).to(model.device, model.dtype):
+            outputs.append(generate(model, ids, cache=cache, new=5))
+        return outputs
+
+    assert both_ways(work) == 2 + 3

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
@@ -60,6 +60,7 @@ class AttachedCache(Cache):
     def _assemble(self, kv: KVCache, ids: Transcript, state: list[Tensor], stretch: int) -> None:
         self.kv, self.ids, self.stretch = kv, ids, stretch
         self.run: Run | None = None
+        self.after_run: Callable[[], None] | None = None  # of the model, on a step or a chunk
         # Some releases leave out the last layers, if they share keys.
         pairs = zip(DynamicCache(config=self._config).layers, self._indices, strict=False)
         # A cycle would keep the cache's memory until the garbage collector's next pass.

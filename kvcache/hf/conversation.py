@@ -95,7 +95,7 @@ class Conversation:
             spent, self.cache = self.cache, self._after_document.fork()
             spent.close()
         elif self.history.document and (ids := self._document_ids()):
-            with self._progress(len(ids)) as report, streaming.reporting(self._model, self.cache, len(ids), report):
+            with self._progress(len(ids)) as report, streaming.reporting(self.cache, len(ids), report):
                 prompt = torch.tensor([ids], device=self._model.device)
                 generation.prefill(self._model, self.cache, prompt, None, streaming.chunk(self._model))
             if self.cache.forgets:

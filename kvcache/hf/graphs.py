@@ -53,7 +53,7 @@ class _Steps:
         """Drops the graphs if the model has changed. It cannot within a call of `generate`."""
         if cache.run is None or cache.run is not self._checked[0] or cache.epoch != self._checked[1]:
             self._checked = cache.run, cache.epoch
-            state = cache.epoch, _state(model)
+            state = cache.epoch, cache.batch_size, _state(model)  # graphs of another batch size would hold memory
             if state != self.model_state:
                 self.by_inputs, self.model_state, self.obstacle = {}, state, _obstacle(model)
 
@@ -115,6 +115,8 @@ def _state(model: Any) -> list[object]:
                     state += map(_token, value if kind is list else value.values())
             elif kind in _PLAIN:
                 state.append(value)
+            elif kind is Tensor:
+                state.append(value.data_ptr())
     return state
 
 

@@ -34,7 +34,10 @@ class Feeder(NamedTuple):
         def run(options: dict[str, Any], part: slice) -> Any:
             mask = None if real is None or real[:, part].all() else torch.from_numpy(real[:, part])
             cache.recurrent.expect(part.stop - part.start)
-            return step.run(model, cache, self.call, options | {"attention_mask": self._masks(mask)}, mask)
+            output = step.run(model, cache, self.call, options | {"attention_mask": self._masks(mask)}, mask)
+            if cache.after_run:
+                cache.after_run()
+            return output
 
         stretch = cache.scaling.stretch(reach) if cache.scaling else 0
         split = count > chunk and chunks.splits(model, given)

@@ -1,15 +1,14 @@
 """A timed, greedy run of `generate` that reports as it goes, for the command line."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 from transformers import TextStreamer
 
-from kvcache.hf import models
 from kvcache.hf.cache import AttachedCache
 from kvcache.hf.chunks import CHUNK
 from kvcache.spec import DECODE_TOKENS
@@ -42,7 +41,7 @@ def stream(
 ) -> Speeds:
     """`on_prefill` gets the number of prompt tokens read so far, and `on_text` each new piece of text."""
     streamer = _TimedStreamer(tokenizer, on_text)
-    with reporting(model, cache, len(prompt), on_prefill):
+    with reporting(cache, len(prompt), on_prefill):
         _generate(model, cache, prompt, max_new_tokens=most, prefill_chunk_size=chunk(model), streamer=streamer)
     start, *arrivals = streamer.times
     return Speeds(Rate(len(prompt), arrivals[0] - start), Rate(len(arrivals) - 1, arrivals[-1] - arrivals[0]))
@@ -53,14 +52,19 @@ def chunk(model: Any) -> int:
     return 512 if model.device.type == "cpu" else CHUNK
 
 
-def reporting(model: Any, cache: AttachedCache, total: int, on_prefill: Callable[[int], None]) -> RemovableHandle:
+@contextmanager
+def reporting(cache: AttachedCache, total: int, on_prefill: Callable[[int], None]) -> Iterator[None]:
     """A context in which `on_prefill` gets the cache's length after each chunk of a prompt of `total` tokens."""
 
-    def report(*_: object) -> None:
+    def report() -> None:
         if cache.length <= total:
             on_prefill(cache.length)
 
-    return models.decoder(model).register_forward_hook(report)
+    cache.after_run = report  # a forward hook would keep the steps out of CUDA graphs
+    try:
+        yield
+    finally:
+        cache.after_run = None
 
 
 def _generate(model: Any, cache: AttachedCache, prompt: Sequence[int], **options: Any) -> None:
