@@ -107,3 +107,10 @@ def test_a_recording_cache_crops_as_far_as_it_has_recorded(model):
     cache.crop(-4)
     assert _addresses(cache) == before
     assert_same(model(ids[:, 20:], past_key_values=cache).logits, model(ids).logits[:, 20:])
+
+
+def test_a_cache_made_in_inference_mode_works_outside_it(model):
+    ids = tokens(20)
+    with torch.inference_mode():
+        cache = kvcache.attach(model, **EXACT)
+    assert_same(generate(model, ids, cache=cache, new=2), generate(model, ids, new=2))

@@ -50,6 +50,7 @@ class Recurrent:
             self._fit(state)
             _copy([each.detach_() for each in self._state], state)
         for index, layer in enumerate(self._layers):
+            _leave_inference_mode(layer)
             for flags in (layer.has_previous_state, layer.is_conv_states_initialized):
                 flags[0] = layer.is_recurrent_states_initialized[0] = bool(state)
             if state:
@@ -123,3 +124,11 @@ def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     with torch.no_grad():
         for kind in (slice(0, None, 2), slice(1, None, 2)):  # tensors of one dtype take one launch
             torch._foreach_copy_(list(targets[kind]), list(sources[kind]))
+
+
+def _leave_inference_mode(layer: Any) -> None:
+    """A stock layer may count tokens in a tensor, which it makes or moves in whatever mode is on."""
+    for name, value in vars(layer).items():
+        if isinstance(value, Tensor) and value.is_inference():
+            with torch.inference_mode(False):
+                setattr(layer, name, value.clone())
