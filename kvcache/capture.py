@@ -1,9 +1,10 @@
 """All that kvcache asks of torch's CUDA graphs."""
 
 import functools
+import gc
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,19 @@ from kvcache.settings import switched_on
 # cuBLAS keeps a workspace for each stream that it meets, so all captures on a device take turns at one.
 _stream = functools.cache(torch.cuda.Stream)
 _turn = threading.RLock()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The garbage collector could free another cache's pinned memory or graphs, which spoils a capture."""
+    with _turn:
+        collects = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 class CudaGraphs:
@@ -43,9 +57,9 @@ class CudaGraphs:
         `torch.cuda.graph` would wait for the device each time, and leave its stream current after a failure.
         """
         graph, pool = torch.cuda.CUDAGraph(), self._latest.pool() if self._latest else torch.cuda.graph_pool_handle()
-        if self._latest is None:
-            torch.cuda.empty_cache()  # the pools of caches that are gone; torch cannot free them during a capture
-        with _turn, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with _undisturbed(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            if self._latest is None:
+                torch.cuda.empty_cache()  # the pools of caches that are gone; torch cannot free them during a capture
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 result = step()
@@ -59,6 +73,7 @@ class CudaGraphs:
         try:
             graph.capture_end()
         except RuntimeError:
+            self._latest = None  # its allocator of pinned memory cannot be told, and refuses this pool from now on
             with suppress(RuntimeError):
                 torch._C._cuda_endAllocateToPool(self._device.index, pool)
             sound = torch.cuda.CUDAGraph()

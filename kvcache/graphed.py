@@ -17,6 +17,7 @@ from kvcache.stack import Stack
 _aten = torch.ops.aten
 _ON_DEVICE = "A step can be captured if it reads no tensor on the host, and copies none from it"
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
+_COPYING = (_aten.copy_, _aten._to_copy, _aten.to)
 
 
 class _Watch(TorchDispatchMode):
@@ -29,11 +30,18 @@ class _Watch(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **kwargs or {})
         given, made = ([x for x in tree_leaves(tree) if isinstance(x, Tensor)] for tree in ((args, kwargs), result))
-        scalars = {x.device for x in given if not x.ndim} - {self._device}  # on the host, they are passed by value
-        devices = {x.device for x in given} - scalars | {x.device for x in made}
-        if self._device in devices and (len(devices) > 1 or _needs_values(operation, args, kwargs or {})):
+        by_value = operation.overloadpacket not in _COPYING  # a scalar on the host goes into the launch
+        devices = {x.device for x in given if x.ndim or x.device == self._device or not by_value}
+        devices |= {x.device for x in made}
+        crosses = len(devices) > 1 and any(x.numel() for x in given) and not _queued_upload(operation, args)
+        if self._device in devices and (crosses or _needs_values(operation, args, kwargs or {})):
             self.found = self.found or str(operation.overloadpacket)
         return result
+
+
+def _queued_upload(operation: Any, args: Any) -> bool:
+    """A graph can hold a copy from pinned memory that nothing waits for, as staging makes."""
+    return operation is _aten.copy_.default and args[2:] == (True,) and args[1].is_pinned()
 
 
 def _needs_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -114,13 +122,24 @@ class Graphed:
         assert stack.graphs
         engine = stack.engines[0]
         stack.recording = calls = list[tuple[int, int, bool]]()
+
+        def step() -> Any:
+            try:
+                return self._step()
+            finally:
+                engine.planner.clear_lanes()  # CUDA rejects a capture that leaves a side stream at work
+
+        # The casts of weights that autocast remembers are freed with its block, and a graph would still read them.
+        remembers = torch.is_autocast_cache_enabled()
         try:
-            replay, result = stack.graphs.capture(self._step)
+            torch.set_autocast_cache_enabled(False)
+            replay, result = stack.graphs.capture(step)
         except (KVCacheError, RuntimeError) as error:
             self._graph, self._capturable = None, False
             stack.decline(refusal(f"the capture failed ({summary(error)})", _ON_DEVICE))
             return
         finally:
+            torch.set_autocast_cache_enabled(remembers)
             stack.recording = None
             engine.planner.clear_lanes()
         if (most := max((tokens for _, tokens, _ in calls), default=0)) > self._tokens:

@@ -134,6 +134,7 @@ def test_torch_s_own_capture_replays():
 
 def test_a_capture_that_cuda_rejects_leaves_torch_usable():
     graphs, x = CudaGraphs(torch.device("cuda", 0)), torch.ones(4, device="cuda:0")
+    graphs.capture(x.sum)  # so that there is a pool to share
     with pytest.raises(RuntimeError):
         graphs.capture(lambda: x.sum().item())
     assert torch.rand(4, device="cuda:0").lt(1).all()

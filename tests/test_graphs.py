@@ -47,6 +47,7 @@ class Twins:
 
 
 def replayer(twins, graphs, count=1):
+    twins.step(twins.eager.fork())  # compiles the kernel
     replay, out = graphs.capture(twins.step)
 
     def run():
@@ -147,8 +148,10 @@ def test_graphed_follows_staging_as_pages_spill(device, graphs, layers, monkeypa
     monkeypatch.setattr(staged, "Lane", LateLane)
     options = {"layers": layers, "tactic": STAGED, "device": device, "q_heads": 1, "kv_heads": 1}
     twins = Twins(prompt=500, count=16, vram=vram_for(200, **options), vram_cells=128, **options)
-    step = twins.cache.graphed(twins.step, tokens=16)
+    calls = []
+    step = twins.cache.graphed(lambda: (calls.append(1), twins.step())[1], tokens=16)
     twins.check(step, 10)
+    assert len(calls) < 5
     twins.feed(1)
     twins.check(step, 2)
     twins.feed(1500)
@@ -215,3 +218,14 @@ def test_the_example(device, graphs, capsys, monkeypatch):
         endings.append(first.partition("ending in")[2])
         assert second.startswith("388 tokens")
     assert endings[0] == endings[1]
+
+
+def test_a_graph_outlives_the_autocast_block_that_captured_it(device, graphs):
+    twins, linear = Twins(device, 30, layers=1), torch.nn.Linear(4, 4, device=device)
+    x = torch.ones(1, 4, device=device)
+    step = twins.cache.graphed(lambda: (twins.step(), linear(x))[1])
+    for _ in range(2):
+        with torch.autocast(device):
+            for _ in range(3):
+                assert torch.equal(step(), linear(x))
+        linear.weight.data += 1
