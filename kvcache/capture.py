@@ -13,13 +13,13 @@ from kvcache.settings import switched_on
 
 # cuBLAS keeps a workspace for each stream that it meets, so all captures on a device take turns at one.
 _stream = functools.cache(torch.cuda.Stream)
-_turn = threading.RLock()
+turn = threading.RLock()  # hold it too for anything that waits for the whole device, which would spoil a capture
 
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """The garbage collector could free another cache's pinned memory or graphs, which spoils a capture."""
-    with _turn:
+    with turn:
         collects = gc.isenabled()
         try:
             gc.disable()
@@ -43,7 +43,7 @@ class CudaGraphs:
     def rehearse(self, step: Callable[[], Any]) -> Any:
         """Runs `step` on the stream that will capture it, for which libraries such as cuBLAS set up their memory."""
         current = torch.cuda.current_stream(self._device)
-        with _turn:
+        with turn:
             self._stream.wait_stream(current)
             try:
                 with torch.cuda.stream(self._stream):

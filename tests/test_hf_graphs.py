@@ -127,6 +127,15 @@ def test_a_model_that_reads_values_runs_eagerly(device, both_ways):
         assert both_ways(lambda: generate(model, ids, cache=kvcache.attach(model))) == 0
 
 
+def test_closing_a_cache_frees_its_graphs(device):
+    model = model_on(device)
+    cache = kvcache.attach(model)
+    generate(model, tokens(20).to(device), cache=cache)
+    graphs = weakref.ref(cache.kv._stack.graphs), weakref.ref(cache.graphs)
+    cache.close()
+    assert [each() for each in graphs] == [None, None]
+
+
 def test_graphs_do_not_keep_a_dropped_cache_alive(device):
     model = model_on(device)
     cache = kvcache.attach(model)

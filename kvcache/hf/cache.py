@@ -60,6 +60,7 @@ class AttachedCache(Cache):
     def _assemble(self, kv: KVCache, ids: Transcript, state: list[Tensor], stretch: int) -> None:
         self.kv, self.ids, self.stretch = kv, ids, stretch
         self.run: Run | None = None
+        self.graphs: Any = None  # see graphs.py
         self.after_run: Callable[[], None] | None = None  # of the model, on a step or a chunk
         # Some releases leave out the last layers, if they share keys.
         pairs = zip(DynamicCache(config=self._config).layers, self._indices, strict=False)
@@ -191,6 +192,7 @@ class AttachedCache(Cache):
         """Frees both tiers now. The cache cannot be used again."""
         self.kv.close()
         self.recurrent.close()
+        self.graphs = None
 
     @contextmanager
     def running(self, run: Run) -> Iterator[None]:

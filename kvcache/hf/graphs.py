@@ -1,6 +1,5 @@
 """An attached model's decode steps, replayed from CUDA graphs: one for each shape of input."""
 
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -58,15 +57,12 @@ class _Steps:
                 self.by_inputs, self.model_state, self.obstacle = {}, state, _obstacle(model)
 
 
-_steps: "weakref.WeakKeyDictionary[AttachedCache, _Steps]" = weakref.WeakKeyDictionary()
-
-
 def run(model: Any, cache: AttachedCache, forward: Forward, given: dict[str, Any]) -> Any:
     """`forward(given)`, which holds no padding. It is replayed if it is a decode step on a GPU."""
     kv, tokens = cache.kv, given["position_ids"].shape[-1]
     if not capture.wanted(kv.device) or tokens > DECODE_TOKENS or not kv.length:
         return forward(given)
-    steps = _steps.setdefault(cache, _Steps())
+    steps = cache.graphs = cache.graphs or _Steps()
     steps.follow(model, cache)
     leaves, layout = tree_flatten(given)
     if found := steps.obstacle or _passing_obstacle(cache, leaves):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvcache import capture
 from kvcache.errors import summary
 from kvcache.kernels.cuda import source
 from kvcache.kernels.route import UnavailableError
@@ -59,8 +60,9 @@ class Driver:
         return torch.frombuffer(memory, dtype=torch.uint8)
 
     def _unpin(self, address: int) -> None:
-        torch.cuda.synchronize(self._index)  # a kernel may still be reading it
-        self._cupy.cuda.runtime.freeHost(address)
+        with capture.turn:
+            torch.cuda.synchronize(self._index)  # a kernel may still be reading it
+            self._cupy.cuda.runtime.freeHost(address)
 
 
 @functools.cache
