@@ -7,6 +7,7 @@ import torch
 
 from kvcache import CapacityError, InputError, KVCache
 from kvcache.formats import pages
+from kvcache.kernels.cpu.codec import CpuCodec
 from kvcache.store.ring import Ring
 from tests.logs import Events
 from tests.memory import vram_for
@@ -149,7 +150,7 @@ def test_a_failed_first_prompt_leaves_no_trace_for_a_later_cut(monkeypatch):
 
 def test_a_cut_that_fails_changes_no_layer(monkeypatch):
     cache, twin = twins("cpu", 1000, layers=2)
-    fail_on_call(monkeypatch, pages, "decode", 2, torch.OutOfMemoryError)
+    fail_on_call(monkeypatch, CpuCodec, "unpack", 2, torch.OutOfMemoryError)
     with pytest.raises(CapacityError, match="ran out of memory"):
         cache.truncate(500)
     assert_same_future(cache, twin)
