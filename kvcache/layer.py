@@ -21,6 +21,7 @@ from kvcache.store.tokens import Arrivals, Span
 from kvcache.workspace import Workspace
 
 _ALL = slice(None)
+_SHORT_CALL, _LONG_CACHE = 128, 2048  # tokens
 
 
 class Layer:
@@ -125,7 +126,10 @@ class Layer:
             raise CapacityError(f"A cache counts up to {ENDLESS:,} tokens", "Call reset() and start a new sequence")
 
     def _prefills(self, tokens: int) -> bool:
-        return tokens > DECODE_TOKENS and not self.spec.invariant
+        """A short call onto a long cache decodes, 16 tokens at a time: unpacking the body would take far longer."""
+        spec = self.spec
+        short = tokens <= min(spec.tail, _SHORT_CALL) and self.store.seen >= _LONG_CACHE
+        return tokens > DECODE_TOKENS and not spec.invariant and not (short and self.native and not spec.refine)
 
     def _first_prompt(
         self, q: Tensor, k: Tensor, v: Tensor, real: np.ndarray | None, scoring: Scoring, keep: bool = True

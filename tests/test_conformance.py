@@ -123,6 +123,17 @@ def test_padding_anywhere(device):
     assert cache.cache.positions.tolist() == [357, 60, 737]
 
 
+@pytest.mark.parametrize("window", [None, 300])
+@pytest.mark.parametrize("device", ["cpu", "harness", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_short_call_onto_a_long_cache_is_decoded(device, window):
+    cache = KVCache(**SMALL | {"q_heads": 2, "kv_heads": 1}, device=device, window=window)
+    cache.append(0, *tokens(cache, 2150)[1:])
+    twin, step = cache.fork(), tokens(cache, 40)
+    parts = [twin.attend(0, *part) for part in zip(*(x.split(16, 2) for x in step), strict=True)]
+    for store in (False, True):
+        assert torch.equal(cache.attend(0, *step, store=store), torch.cat(parts, 2))
+
+
 def test_a_long_body_is_split_among_many_workers(device):
     cache = KVCache(**SMALL, device=device)
     cache.append(0, *tokens(cache, 9000)[1:])
