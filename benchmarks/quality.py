@@ -7,7 +7,6 @@ outlier pattern, as in "gain: int4". Each result is appended to a file, and none
 import argparse
 import json
 from collections.abc import Iterator, Sequence
-from itertools import product
 from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
@@ -23,14 +22,14 @@ from kvcache.layered import spell_pair
 from kvcache.quality import run, scores, steps
 from kvcache.settings import Settings
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M")
-TEXTS = {"prose": 4096, "code": 2048, "log": 2048}
+MODELS = {  # each with the texts that it reads by default
+    "HuggingFaceTB/SmolLM2-135M": ("prose", "code", "log"),
+    "HuggingFaceTB/SmolLM2-360M": ("prose-2k", "code", "log"),
+}
+TEXTS = {"prose": 4096, "prose-2k": 2048, "code": 2048, "log": 2048}  # the tokens read, from the file's start
 DEFAULT = spell_pair(Settings.k, Settings.v)
 RIVALS = {"QuantizedCache": rivals.quantized_cache, "llama.cpp": lambda model: rivals.llama_cpp()}
-SCHEMES = (
-    *(DEFAULT, "int4", "kvarn4", "q4_0", *RIVALS),
-    *(f"{pattern}: {name}" for name in (DEFAULT, "kvarn4", "QuantizedCache") for pattern in rivals.PATTERNS),
-)
+SCHEMES = (DEFAULT, "kvarn4", *RIVALS)
 Results = dict[tuple[str, str, str], scores.Scores]  # by model, text and scheme
 
 
@@ -48,7 +47,8 @@ def _reader(model: Any, scheme: str) -> scores.Reader:
 
 def measure(name: str, title: str, schemes: Sequence[str]) -> dict[str, scores.Scores]:
     checkpoint = loading.Checkpoint(name)
-    ids = checkpoint.encode(text.read(Path(__file__).with_name("texts") / f"{title}.txt"), raw=True)[: TEXTS[title]]
+    path = Path(__file__).with_name("texts") / f"{title.partition('-')[0]}.txt"
+    ids = checkpoint.encode(text.read(path), raw=True)[: TEXTS[title]]
     model = checkpoint.load("cpu", "float32")
     readers = {scores.EXACT: ModelReader(model)} | {scheme: _reader(model, scheme) for scheme in schemes}
     calls = steps.steps(len(ids) - 1, [Settings.parse(**_settings(each.rpartition(": ")[2])) for each in schemes])
@@ -70,7 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("schemes", nargs="*", default=SCHEMES)
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--texts", nargs="+", choices=TEXTS, default=TEXTS)
+    parser.add_argument("--texts", nargs="+", choices=TEXTS)
     parser.add_argument("--results", type=Path, default=Path("build", "quality.jsonl"))
     asked = parser.parse_args()
     loading.quieten(show_downloads=True)
@@ -78,7 +78,8 @@ def main() -> None:
     asked.results.touch()
     saved = map(json.loads, asked.results.read_text().splitlines())
     results: Results = {tuple(key): scores.Scores(**found) for *key, found in saved}
-    cells, schemes = list(product(asked.models, asked.texts)), list(dict.fromkeys(asked.schemes))
+    cells = [(name, title) for name in asked.models for title in asked.texts or MODELS.get(name, TEXTS)]
+    schemes = list(dict.fromkeys(asked.schemes))
     for cell in cells:
         if missing := [scheme for scheme in schemes if (*cell, scheme) not in results]:
             for scheme, found in measure(*cell, missing).items():

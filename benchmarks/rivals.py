@@ -13,6 +13,7 @@ from transformers import AttentionInterface, QuantizedCache
 from transformers.models.llama.modeling_llama import rotate_half
 
 import kvcache
+from kvcache.errors import unknown
 from kvcache.formats.conditioning import rotation
 
 Store = Callable[[int, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]  # layer, q, k, v
@@ -61,6 +62,8 @@ def with_outliers(model: Any, pattern: str, inner: Store) -> Store:
     gain: two RoPE pairs times 16 in K, and divided by 16 in Q, as by the weights of a norm.
     bias: 20 times the head's RMS, added to two slow channels before RoPE, as by a projection's bias.
     """
+    if pattern not in PATTERNS:
+        raise unknown("pattern", pattern, PATTERNS)
     dim = model.config.head_dim
     slow = torch.zeros(dim).index_fill(0, torch.tensor(_SLOW_CHANNELS) * dim // 64, 1)
     gain = 1 + (_GAIN - 1) * (slow + slow.roll(dim // 2)) * (pattern == "gain")
