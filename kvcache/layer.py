@@ -108,9 +108,9 @@ class Layer:
             for side in (spec.layout.k, spec.layout.v)
         )
         with self._plain_torch():
-            for row, size in enumerate(sizes):
+            for row, (count, size) in enumerate(zip(store.counts, sizes, strict=True)):
                 at = max(sizes) - size
-                for span in store.visible(row, store.counts[row] - 1, store.decoded):
+                for span in store.reader.visible(row, count, count - 1, store.reader.decoded):
                     tokens = slice(at, at := at + span.k.shape[2])
                     k[row, :, tokens], v[row, :, tokens] = span.k[0], span.v[0]
         return k, v
@@ -217,16 +217,16 @@ class Layer:
         ledger: Tensor | None = None,
     ) -> None:
         """With a ledger it refines, as decoding does. Without, it reads the body as well as that is known."""
-        store = self.store
+        store, reader = self.store, self.store.reader
         for index, row in enumerate(range(first_row, first_row + len(q))):
             one, start = slice(index, index + 1), store.counts[row]
-            past, own = partial(store.visible, row, start), Span(start, k[one], v[one])
+            past, own = partial(reader.visible, row, start, start), Span(start, k[one], v[one])
             results = out[one], None if lse is None else lse[one]
             if ledger is None:
                 tiled.attend(self._tiling, q[one], own, past, scoring, *results)
                 continue
             body = self.spec.window_start(start), self.spec.body_pages(start) * PAGE
-            parts = partial(past, lambda *_: ()), partial(store.decoded, row, *body), partial(store.picked, row)
+            parts = partial(past, lambda *_: ()), partial(reader.decoded, row, *body), partial(reader.picked, row)
             refined.attend(self._tiling, q[one], own, refined.Past(*parts), scoring, *results, ledger)
 
     def _extend(self, rows: slice, new: Arrivals) -> None:

@@ -18,7 +18,7 @@ from kvcache.formats import FORMATS
 from kvcache.hf import rivals, stand_ins
 from kvcache.kernels import routes
 from kvcache.kernels.route import Route, UnavailableError
-from kvcache.store.layer import LayerStore
+from kvcache.store import sealing
 from tests.harness.graphs import Graphs
 
 TINY = Model(4, 2, 64, layers=2, hidden=64, mlp=32, vocabulary=64)
@@ -109,8 +109,8 @@ def test_a_filled_cache_has_the_cases_rows(monkeypatch):
 
 
 def test_no_timed_decode_step_seals(monkeypatch):
-    made, seals, encode = rig.Rig(Case("a.b", 384, 16, TINY), CPU), [], LayerStore._fill
-    monkeypatch.setattr(LayerStore, "_fill", lambda *given: seals.append(1) or encode(*given))
+    made, seals, encode = rig.Rig(Case("a.b", 384, 16, TINY), CPU), [], sealing.fill
+    monkeypatch.setattr(sealing, "fill", lambda *given: seals.append(1) or encode(*given))
 
     def clock(calls):
         before = len(seals)

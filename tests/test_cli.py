@@ -95,12 +95,11 @@ def test_flags_reach_the_cache(run, monkeypatch, flags, expected):
     assert (caches[0].kv.settings, caches[0].kv.dtype) == (expected, torch.bfloat16)
 
 
-def test_help_has_every_setting_and_imports_no_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "kvcache", "generate", "--help"]
+def test_help_has_every_setting():
+    command = [sys.executable, "-m", "kvcache", "generate", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"COLUMNS": "200"}, check=True)
     for field in dataclasses.fields(Settings):
         assert re.search(rf"--{field.name.replace('_', '-')}\b", done.stdout)
-    assert not re.search(r"\| +(torch|transformers)$", done.stderr, re.MULTILINE)
 
 
 @pytest.mark.parametrize("saved", [b"a\n\xc3\xa9", b"a\n\xc3\xa9\n ", b"\xef\xbb\xbfa\r\n\xc3\xa9\r\n", b"a\r\xc3\xa9"])

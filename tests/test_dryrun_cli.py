@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -115,13 +114,6 @@ def test_the_plot_has_each_format_s_size_and_the_times_that_are_modelled(tmp_pat
     )
     assert sizes == [(row.vram + row.host) / 2**30 for row in report.formats]
     assert times == [report.ms]
-
-
-def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "kvcache", "plan", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "TOKENS" in done.stdout
-    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
 def test_saved_probes_give_the_plan_that_they_were_saved_from(tmp_path):

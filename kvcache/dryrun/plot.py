@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from kvcache import layered, pictures
+from kvcache.audit.words import short_count
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,15 +60,10 @@ def _budget(report: "Report", sizes: "Axes") -> None:
 def _frame(axes: "Axes", context: int, longest: int) -> None:
     axes.axvline(context, color="grey", linestyle=":", label="this context")
     ticks = [longest * quarter // 4 for quarter in range(5)]
-    axes.set_xticks(ticks, [_tokens(tick) for tick in ticks])
+    axes.set_xticks(ticks, [short_count(tick) for tick in ticks])
     axes.set(xlabel="context, in tokens a row", xlim=(0, longest), ylim=(0, None))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-
-
-def _tokens(count: int) -> str:
-    exact = (f"{count >> bits}{unit}" for unit, bits in (("M", 20), ("k", 10)) if count and not count % (1 << bits))
-    return next(exact, f"{count:,}")
 
 
 def _title(report: "Report") -> str:

@@ -1,6 +1,6 @@
 """One layer's tokens, and their passage from the ring into the body."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
@@ -10,18 +10,16 @@ from torch import Tensor
 from kvcache.errors import InputError
 from kvcache.formats import pages
 from kvcache.formats.layout import PAGE
-from kvcache.sizes import ceil_div
 from kvcache.spec import DECODE_TOKENS, ENDLESS, LayerSpec
 from kvcache.stopwatch import timed
-from kvcache.store import padding
+from kvcache.store import padding, sealing
 from kvcache.store.body import Body, Page, PageId
 from kvcache.store.padding import Gaps
+from kvcache.store.reader import Reader, pages_of
 from kvcache.store.ring import Ring
 from kvcache.store.table import upload
 from kvcache.store.tiers import Pool, Tier, empty
-from kvcache.store.tokens import Arrivals, Span, narrow
-
-Sealed = Callable[[int, int, int], Iterable[Span]]  # a row's tokens, from a start to a stop
+from kvcache.store.tokens import Arrivals, narrow
 
 
 class Mark(NamedTuple):
@@ -70,6 +68,7 @@ class LayerStore:
         self.ring = Ring(spec, batch, dtype, self.device)
         twin_pool = Pool(twins, spec.twin_bytes(dtype.itemsize)) if spec.refine else None
         self.body = Body(batch, spec.slot_bytes, vram, host, twin_pool)
+        self.reader = Reader(spec, self.ring, self.body, codec, dtype, tile)
         self.gaps: list[Gaps] = [()] * batch
         self.seen = 0  # tokens a row, padding included
         self.counts = [0] * batch  # real tokens. The list is replaced, never edited, so a mark can keep it.
@@ -163,40 +162,6 @@ class LayerStore:
         self.lengths[rows] += tokens
         self.advance(rows, tokens)
 
-    def visible(self, row: int, position: int, sealed: Sealed | None = None) -> Iterator[Span]:
-        """The stored tokens that the query at `position` sees, oldest first, at most a tile at a time.
-
-        `sealed` reads those of the body. By default that is as well as they are known.
-        """
-        spec, count = self.spec, self.counts[row]
-        start, exact = spec.window_start(position), spec.body_pages(position) * PAGE
-        yield from self._exact(row, 0, min(spec.sinks, count))
-        yield from (sealed or self._best)(row, start, exact)
-        yield from self._exact(row, max(start, exact), count)
-
-    def decoded(self, row: int, start: int, stop: int, exactly: bool = True) -> Iterator[Span]:
-        """Sealed tokens, from their codes. Unless `exactly`, they may be rounded to the cache's dtype."""
-        layout, heads, decode = self.spec.layout, self.spec.kv_heads, pages.decode if exactly else self._codec.unpack
-        for at, some, wanted in self._tiles(row, start, stop):
-            data = self.body.fetch(some).view(-1, heads, layout.nbytes).transpose(0, 1).flatten(0, 1)
-            k, v = (x.view(1, heads, -1, x.shape[-1])[:, :, wanted] for x in decode(layout, data))
-            yield self._span(at, k, v)
-
-    def picked(self, row: int, start: int, marked: Tensor) -> Span:
-        """The exact rows that a [KV heads, tokens] mask marks, from `start` on. Only they leave the host."""
-        marked, found = marked.cpu(), []
-        heads, positions = marked.nonzero().T + torch.tensor([[0], [start]], device="cpu")
-        order = positions.argsort(stable=True)
-        heads, positions = heads[order], positions[order]
-        for number in (positions // PAGE).unique().tolist():
-            slot, here = self.body.rows[row][number].twin.slot, positions // PAGE == number
-            found.append(self._twin_rows(slot.slab[slot.place])[0, heads[here], positions[here] % PAGE])
-        layout = self.spec.layout
-        rows = torch.zeros(*marked.shape, layout.k.width + layout.v.width, dtype=self.dtype, device=self.device)
-        if found:
-            rows[heads, positions - start] = torch.cat(found).to(self.device)
-        return self._span(start, rows[None], rows[None, ..., layout.k.width :])
-
     def mark(self, tokens: int) -> Mark:
         """The present state, which `restore` can bring back after an append of `tokens`."""
         if not self.seen:
@@ -239,12 +204,12 @@ class LayerStore:
         spec, counts, spans = self.spec, [padding.real_tokens(gaps, length) for gaps in self.gaps], []
         for row, count in enumerate(counts):
             body, lost = range(spec.window_start(count - 1), spec.body_pages(count - 1) * PAGE), self._lost(row, count)
-            if spec.window < ENDLESS and any(n not in self.body.rows[row] for n in (*_pages(body), *_pages(lost))):
+            if spec.window < ENDLESS and any(n not in self.body.rows[row] for n in (*pages_of(body), *pages_of(lost))):
                 raise InputError(
                     f"Cannot cut back to {length} tokens: what a window of {spec.window} would see there has been "
                     f"freed. Raise `rollback` (now {spec.rollback}) to keep more, or call reset()."
                 )
-            for span in self._best(row, lost.start, lost.stop):
+            for span in self.reader.best(row, lost.start, lost.stop):
                 new = Arrivals(None, narrow(span.k, self.dtype), narrow(span.v, self.dtype))
                 spans.append((row, span.start, [field.to(self._aside) for field in new.fields(spec)]))
         return Cut(length, counts, spans)
@@ -314,10 +279,11 @@ class LayerStore:
             self.body.add([(row, page) for (row, _), page in zip(fresh, blank, strict=True)])
             together = 1 if spec.invariant else self.tile // PAGE  # torch orders its sums by the shape of the batch
             for at in range(0, len(fresh), together):
-                self._fill(blank[at : at + together], fresh[at : at + together], rows.start, new)
+                parts = self._tokens_of(fresh[at : at + together], rows.start, new)
+                sealing.fill(spec, self._codec, self.body, blank[at : at + together], parts)
         self._allow([*self._sealed[: rows.start], *stops, *self._sealed[rows.stop :]])
 
-    def _fill(self, blank: Sequence[Page], batch: Sequence[PageId], first_row: int, new: Arrivals | None) -> None:
+    def _tokens_of(self, batch: Sequence[PageId], first_row: int, new: Arrivals | None) -> list[list[Tensor]]:
         spec, parts = self.spec, []
         for row, members in groupby(batch, key=lambda page: page[0]):
             numbers, count = [number for _, number in members], self.counts[row]
@@ -326,60 +292,4 @@ class LayerStore:
             if new is not None and stop > count:
                 tokens = slice(max(start - count, 0), stop - count)
                 parts.append(new.part(slice(row - first_row, row - first_row + 1), tokens).fields(spec))
-        k, v, *energy = (_paged(torch.cat(field, 2)) for field in zip(*parts, strict=True))
-        del parts
-        real = torch.ones(len(batch), spec.kv_heads, PAGE, 1, dtype=torch.bool, device=self.device)
-        for index, (_, number) in enumerate(batch):
-            if number * PAGE < spec.sinks:
-                real[index, :, : spec.sinks - number * PAGE] = False
-        real = real.flatten(0, 1)
-        if spec.refine:
-            self.body.write([page.twin for page in blank], _twin_bytes(k, v, real).view(len(batch), -1))
-        self.body.write(
-            blank, self._codec.encode(spec.layout, k, v, energy[0] if energy else None, real).view(len(batch), -1)
-        )
-
-    def _exact(self, row: int, start: int, stop: int) -> Iterator[Span]:
-        for at in range(start, stop, self.tile):
-            views = self.ring.views(slice(row, row + 1), at, min(at + self.tile, stop))
-            k, v = (torch.cat([fields[index] for fields in views], 2) for index in (0, 1))
-            yield self._span(at, k, v)
-
-    def _best(self, row: int, start: int, stop: int) -> Iterator[Span]:
-        return self._from_twins(row, start, stop) if self.spec.refine else self.decoded(row, start, stop, exactly=False)
-
-    def _from_twins(self, row: int, start: int, stop: int) -> Iterator[Span]:
-        for at, some, wanted in self._tiles(row, start, stop):
-            rows = self._twin_rows(self.body.fetch([page.twin for page in some]))
-            rows = rows.transpose(0, 1).flatten(1, 2)[None, :, wanted]
-            yield self._span(at, rows, rows[..., self.spec.layout.k.width :])
-
-    def _twin_rows(self, data: Tensor) -> Tensor:
-        """Bytes to [pages, KV heads, PAGE, K's width + V's width]."""
-        layout = self.spec.layout
-        return data.view(self.dtype).view(-1, self.spec.kv_heads, PAGE, layout.k.width + layout.v.width)
-
-    def _tiles(self, row: int, start: int, stop: int) -> Iterator[tuple[int, list[Page], slice]]:
-        """Each tile's first position, its pages, and which of their tokens are wanted."""
-        for first in _pages(range(start, stop))[:: self.tile // PAGE]:
-            at = first * PAGE
-            some = [self.body.rows[row][number] for number in _pages(range(at, min(at + self.tile, stop)))]
-            yield max(at, start), some, slice(max(start - at, 0), stop - at)
-
-    def _span(self, start: int, k: Tensor, v: Tensor) -> Span:
-        return Span(start, k[..., : self.spec.layout.k.dim], v[..., : self.spec.layout.v.dim])
-
-
-def _twin_bytes(k: Tensor, v: Tensor, real: Tensor) -> Tensor:
-    """The places of sinks were never written, and must not carry stray memory into a snapshot."""
-    return torch.cat([k, v], 2).masked_fill_(~real, 0).view(torch.uint8)
-
-
-def _pages(positions: range) -> range:
-    """The pages that hold any of them."""
-    return range(positions.start // PAGE, ceil_div(positions.stop, PAGE) if positions else 0)
-
-
-def _paged(x: Tensor) -> Tensor:
-    """[1, heads, tokens, width] to [pages x heads, PAGE, width]."""
-    return x[0].unflatten(1, (-1, PAGE)).transpose(0, 1).flatten(0, 1)
+        return parts
