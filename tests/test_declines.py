@@ -53,7 +53,7 @@ def test_layers_on_the_cpu_stay_quiet():
 def test_a_pair_with_no_gpu_kernel_is_unpacked_in_tiles_on_that_gpu(device, monkeypatch):
     monkeypatch.setitem(support.NATIVE_FORMATS, "cuda", frozenset({"int4"}))
     with pytest.warns(KVCacheWarning, match="bounded tiles on the same device.*no kernel for q8_0"):
-        cache = Checked(device, v="q8_0")
+        cache = Checked(device, k="int4", v="q8_0")
     cache.feed(900)
     assert (cache.feed(1).device.type, cache.cache.route, cache.spec.tail) == (device, "generic", 128)
 

@@ -43,7 +43,7 @@ def test_each_layer_gives_the_bits_of_a_cache_in_its_own_formats(spill):
         ("int4x4", "k has 4 entries"),
         ("int4,innt4,int4", "Did you mean 'int4'"),
         ("int4,int4,", "Unknown format ''"),
-        ([4, 4, 4], "Unknown format 4"),
+        ([4, 4, 4], "Unknown format '4'"),
     ],
 )
 def test_mistakes_are_named(given, cause):

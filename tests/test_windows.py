@@ -84,8 +84,11 @@ def test_a_window_decodes_within_what_max_tokens_reserved(window, prepare):
     assert cache.memory().vram == held
 
 
-def test_drafts_read_a_page_that_leaves_the_window_during_the_step(device):
-    cache, twin = twins(device, 256, window=135, rollback=0)
+@pytest.mark.parametrize(
+    ("prompt", "options"), [(256, {"window": 135, "rollback": 0}), (250, {"window": 130, "tail": 0})]
+)
+def test_drafts_read_a_page_that_leaves_the_window_during_the_step(device, prompt, options):
+    cache, twin = twins(device, prompt, **options)
     step = tokens(cache, 16)
     one_by_one = [twin.attend(0, *(x[:, :, at : at + 1] for x in step)) for at in range(16)]
     assert error(cache.attend(0, *step), torch.cat(one_by_one, 2)) < TOLERANCE[cache.dtype]
