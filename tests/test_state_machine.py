@@ -64,11 +64,12 @@ class Machine(RuleBasedStateMachine):
         tail=st.sampled_from([0, 40, 128]),
         sinks=st.sampled_from([0, 4]),
         window=st.sampled_from([None, None, 6, 300]),
+        refine=st.sampled_from([None, 0.2]),
         budget=BUDGETS,
     )
-    def start(self, form, tail, sinks, window, budget):
+    def start(self, form, budget, **options):
         torch.manual_seed(0)
-        self.loss, self.options = LOSS[form], {"k": form, "v": form, "tail": tail, "sinks": sinks, "window": window}
+        self.loss, self.options = LOSS[form], {"k": form, "v": form} | options
         self.cache = KVCache(**SHAPE, **self.options, **self.budget(budget))
         self.naive = Naive(torch.ones(1, 0, dtype=torch.bool), torch.zeros(2, 2, 1, 0, 32))
         self.others, self.furthest = [], 0
@@ -179,6 +180,20 @@ class Machine(RuleBasedStateMachine):
                 *true, seen = naive.seen(spec, layer, row)
                 for got, want in zip(stored, true, strict=True):
                     assert error(got[row, :, -int(seen[-1].sum()) :], want[:, seen[-1]]) <= self.loss
+
+    @precondition(lambda self: self.options["refine"])
+    @invariant()
+    def it_holds_each_exact_row_once(self):
+        for layer, spec in enumerate(self.cache.specs):
+            store = self.cache._layers[layer].store
+            pool, twins = store.body.twins, {page.twin for pages in store.body.rows for page in pages.values()}
+            assert pool.slots + pool.borrowed - len(pool.free) >= len(twins)
+            assert self.others or pool.slots + pool.borrowed - len(pool.free) == len(twins)
+            for row, count in enumerate(store.counts):
+                k, v, _ = self.naive.seen(spec, layer, row)
+                for span in store.reader.visible(row, count, count - 1):
+                    at = slice(span.start, span.start + span.k.shape[2])
+                    assert torch.equal(torch.cat([span.k[0], span.v[0]]), torch.cat([k[:, at], v[:, at]]))
 
 
 @pytest.mark.parametrize("device", ["cpu", "generic"], indirect=True)
