@@ -1,7 +1,8 @@
 """Builds a cache's parts in order: decide, plan, allocate."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,6 +21,7 @@ from kvcache.settings import Settings, switched_on
 from kvcache.sizes import ceil_div, describe
 from kvcache.spec import LayerSpec
 from kvcache.store import rows
+from kvcache.store.body import Body
 from kvcache.store.layer import LayerStore
 from kvcache.store.table import upload
 from kvcache.store.tiers import Tier, ordinary, spare_bytes
@@ -120,7 +122,9 @@ class Engine:
         if replacing:
             replacing._make_room(blueprint, self.planner.plan)
         try:
-            self.layers = [self._layer(index, self.planner.plan) for index in range(len(blueprint.specs))]
+            bodies = weakref.WeakSet[Body]()  # their tiers hold it, and a cycle would keep their memory
+            self.layers = [self._layer(index, self.planner.plan, bodies) for index in range(len(blueprint.specs))]
+            bodies.update(layer.store.body for layer in self.layers)
             self.planner.start(self.layers, self.route)
         except MemoryError as error:
             reason = f"There is no memory for the exact tail: {error}"
@@ -187,7 +191,7 @@ class Engine:
         self.planner.review()
         self._reviewed = self._last.version
 
-    def _layer(self, index: int, plan: Plan) -> Layer:
+    def _layer(self, index: int, plan: Plan, bodies: Iterable[Body]) -> Layer:
         blueprint, settings = self.blueprint, self.blueprint.settings
         spec, share = blueprint.specs[index], plan.by_layer[index].vram_bytes
         # Layers grow in turn, so under "auto" each leaves free memory for those that have yet to.
@@ -200,15 +204,24 @@ class Engine:
             keep_free=blueprint.transient_bytes,
             share_of_free=fair,
         )
-        far = Tier(
-            _CPU, self.route.allocate_host, blueprint.host_shares[index], granule=blueprint.host_granule(spec, plan)
+        twins = Tier(
+            _CPU,
+            self.route.allocate_host,
+            blueprint.host_shares[index],
+            unspent=None if settings.host is None else partial(_unspent, settings.host, bodies),
+            # Such a layer's share is one window, but forks and `retain` keep pages that have left it.
+            overdraws=any(other.window > spec.window for other in blueprint.specs),
         )
-        twins = Tier(_CPU, far.allocate, far.limit)
+        far = replace(twins, granule=blueprint.host_granule(spec, plan))
         if settings.tactic == RESIDENT:
             far = Tier(_CPU, far.allocate, limit=0, spent=f"tactic={RESIDENT!r} allows no pages")
         workspace = blueprint.workspaces[index]
         store = LayerStore(spec, blueprint.batch, blueprint.dtype, workspace.tile, near, far, twins, self.route.codec)
         return Layer(store, self.route, workspace)
+
+
+def _unspent(host: int, bodies: Iterable[Body]) -> int:
+    return host - sum(body.host_bytes for body in bodies)
 
 
 def _memory(blueprint: Blueprint, layers: Sequence[Layer], lane_bytes: int) -> Memory:

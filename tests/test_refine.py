@@ -217,6 +217,28 @@ def test_they_count_against_the_host_budget(spilled):
     checked.feed(1)
 
 
+@pytest.mark.parametrize("keep", [KVCache.fork, KVCache.retain])
+@pytest.mark.parametrize("options", [{}, {"refine": None, "vram_cells": 0}])
+def test_a_sliding_layer_may_use_the_host_budget_that_is_left(keep, options):
+    """Both keep pages that have left its window. It has a share for 4 pages, and comes to hold 7."""
+    spec = new_cache("cpu", **options).specs[0]
+    page, kept = spec.twin_bytes(2) or spec.slot_bytes, []
+    cache = new_cache("cpu", **options, layers=2, sliding_window=[500, None], host=20 * page)
+
+    def feed(count):
+        with cache.atomic():
+            for layer in range(2):
+                cache.attend(layer, *tokens(cache, count))
+
+    feed(700)
+    kept.append(keep(cache))
+    feed(500)
+    assert cache.memory().host == 15 * page
+    with pytest.raises(CapacityError, match="its budget is spent"):
+        feed(900)
+    assert cache.memory().host <= 20 * page
+
+
 def test_a_snapshot_keeps_them(tmp_path):
     path, cache = tmp_path / "cache.safetensors", new_cache("cpu", batch=2)
     cache.attend(0, *tokens(cache, 700))

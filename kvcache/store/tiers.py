@@ -59,6 +59,8 @@ class Tier:
     granule: int = 1  # the pool holds a multiple of this many slots, where the limit allows
     keep_free: int = 0  # with no limit: what to leave free beyond the margin,
     share_of_free: float = 1  # and how much of the rest one step may take
+    unspent: Callable[[], int] | None = None  # of a budget of which `limit` is a share
+    overdraws: bool = False  # whether it may take what it needs of that, past its share
 
     def room(self, held: int) -> int:
         if self.limit is None:
@@ -105,8 +107,11 @@ class Pool:
         """
         if len(self.free) < count:
             tier, slots = self.tier, self.slots + self.borrowed
-            wanted = pool_slots(slots + count - len(self.free), tier.granule) - slots
+            needed = count - len(self.free)
+            wanted = pool_slots(slots + needed, tier.granule) - slots
             room = tier.room(self.held + beside) // self.slot_bytes
+            if tier.unspent:
+                room = min(max(room, needed * tier.overdraws), tier.unspent() // self.slot_bytes)
             self.refusal = "free memory has run out" if tier.limit is None else tier.spent
             if tier.most_slots is not None and tier.most_slots - slots <= room:
                 room, self.refusal = tier.most_slots - slots, "`vram_cells` is reached"
