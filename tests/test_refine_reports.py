@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvcache
 from benchmarks import refine as needles
@@ -105,6 +106,26 @@ def test_the_log_counts_the_replays_of_a_graph(device, graphs, h100_probes):
     twins.cache.close()
     assert events.named("graph")
     assert sum(event["queries"] for event in events.named("refine")) == 10 * 4
+
+
+def test_a_rehearsal_does_not_take_the_log_s_copy_for_part_of_the_step(h100_probes):
+    """On a GPU that copy goes to the host, for which `graphed` would decline to capture."""
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen[-1].append(operation)
+            return operation(*args, **kwargs or {})
+
+    events, seen = Events(), []
+    for audit in (None, events.logger):
+        cache = new_cache("cpu", audit=audit)
+        prompt, step = tokens(cache, 300), tokens(cache, 1)
+        cache.attend(0, *prompt)
+        seen.append([])
+        with Listing():
+            cache.attend(0, *step)
+    assert events.named("refine")
+    assert seen[0] == seen[1]
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kvcache.audit.writer import Log
 from kvcache.clock import Interval
@@ -14,7 +15,7 @@ class RefineWatch:
     def __init__(self, log: Log, ledgers: Sequence[torch.Tensor]) -> None:
         self._log, self._ledgers = log, ledgers
         self._logged, self._steps = np.zeros(TALLY_LONGS, np.int64), 0
-        self._asked: tuple[int, torch.Tensor, Interval] | None = None
+        self._asked: tuple[int, np.ndarray, Interval] | None = None
         self.share: float | None = None  # of the latest event
 
     def step(self, tokens: int) -> None:
@@ -26,8 +27,9 @@ class RefineWatch:
 
     def ask(self, tokens: int) -> None:
         if self._asked is None:
-            tally = torch.stack([ledger[:TALLY_LONGS] for ledger in self._ledgers]).sum(0)
-            copy = tally.to("cpu", non_blocking=tally.is_cuda)
+            with _disable_current_modes():  # or the rehearsal of a graph would take this copy for part of the step
+                tally = torch.stack([ledger[:TALLY_LONGS] for ledger in self._ledgers]).sum(0)
+                copy = tally.to("cpu", non_blocking=tally.is_cuda).numpy()
             self._asked = tokens, copy, Interval(tally.device, calls=0)
 
     def collect(self, wait: bool = False) -> None:
@@ -35,7 +37,7 @@ class RefineWatch:
             return
         (tokens, copy, arrival), self._asked = self._asked, None
         arrival.ms()
-        since, self._logged = Refined.of(copy.numpy() - self._logged), copy.numpy()
+        since, self._logged = Refined.of(copy - self._logged), copy
         if since.queries:
             self.share = since.share_read
             shares = {"share_read": round(since.share_read, 6), "exact_mass": round(since.exact_mass, 6)}
