@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from kvcache import CapacityError, KVCache, SettingsError, Snapshot, UnsupportedError
+from kvcache.store import sealing
 from kvcache.tactics.records import STAGED
 from tests.memory import PeakMeter, vram_for
 from tests.reference import SMALL, Checked, attention, error, tokens
@@ -171,8 +172,13 @@ def test_a_window_and_a_reset_give_the_rows_back():
     assert checked.cache.memory().host == held
 
 
-def test_a_failed_prefill_brings_back_the_rows_that_left_the_window():
-    caches = [new_cache("cpu", window=400) for _ in range(2)]
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_failed_prefill_brings_back_the_rows_that_left_the_window(device, monkeypatch):
+    """On a GPU, the new rows are still on their way to those slots."""
+    if device == "cuda":
+        fill = sealing.fill
+        monkeypatch.setattr(sealing, "fill", lambda *given: torch.cuda._sleep(100_000_000) or fill(*given))
+    caches = [new_cache(device, window=400) for _ in range(2)]
     prompt, lost, step = (tokens(caches[0], count) for count in (900, 700, 40))
     for cache in caches:
         cache.attend(0, *prompt)

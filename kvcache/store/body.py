@@ -114,6 +114,8 @@ class Body:
 
     @timed("copy")
     def write(self, pages: Sequence[Page], data: Tensor) -> None:
+        if self._ordered and data.is_cpu:  # the CPU writes a host slot at once, ahead of copies that are queued for it
+            torch.cuda.current_stream(self.device).synchronize()
         for part, memory in runs([page.slot for page in pages]):
             memory.copy_(data[part], non_blocking=self._ordered and data.is_cuda)
 
