@@ -47,6 +47,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.filterwarnings("ignore:kvcache prefills by plain matrix products")
 def test_decoding_follows_the_rule(device, case):
     """The steps straddle the sealing of a page. The tally must be the reference's too."""
     options, scoring, counts = CASES[case]
