@@ -119,6 +119,19 @@ def test_a_log_that_cannot_be_opened_fails_at_the_start(tmp_path):
             KVCache(**TWO, audit=path)
 
 
+def test_a_file_that_is_no_log_is_left_alone(tmp_path):
+    (path := tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(SettingsError, match="is not a log"):
+        KVCache(**TWO, audit=path)
+    assert path.read_text() == '{"model_type": "llama"}'
+
+
+def test_a_log_of_any_name_takes_more_runs(tmp_path):
+    for _ in range(2):
+        KVCache(**TWO, audit=tmp_path / "run.txt").close()
+    assert len({event["run"] for event in lines(tmp_path / "run.txt")}) == 2
+
+
 def test_op_timing_breaks_each_layer_down(monkeypatch):
     monkeypatch.setenv("KVCACHE_OP_TIMING", "1")
     log = Events()

@@ -17,6 +17,8 @@ from kvcache.errors import CapacityError, SettingsError, mention, summary
 from kvcache.tactics import Plan, Probe, Situation
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
+_LOG_SUFFIXES = (".jsonl", ".log")
+_LONGEST_LINE = 1 << 16
 
 
 class _File:
@@ -26,17 +28,30 @@ class _File:
         self._path = Path(path).expanduser().absolute()
         try:
             self._path.open("ab").close()
+            foreign = self._foreign()
         except (OSError, ValueError) as error:
             if getattr(error, "errno", None) not in _FULL:
                 raise SettingsError(
                     f"The audit log cannot be written ({summary(error)}). Name a file in a folder that you can write."
                 ) from None
+        else:
+            if foreign:
+                raise SettingsError(f"{path} exists and is not a log, so events would spoil it. Name another file.")
 
     def info(self, line: str) -> None:
         with self._path.open("ab", buffering=0) as file:
             data = b"\n" * self._torn() + line.encode() + b"\n"
             if file.write(data) < len(data):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def _foreign(self) -> bool:
+        """Whether it holds something else, going by its name and its first line. /dev/stderr may lead to any file."""
+        path = self._path
+        if path.suffix in _LOG_SUFFIXES or path.is_relative_to("/dev") or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            line = file.readline(_LONGEST_LINE)
+        return bool(line) and b'"event":' not in line
 
     def _torn(self) -> bool:
         """Whether a crash or a full disk left half a line, which would swallow the next event too."""
