@@ -13,6 +13,11 @@ from kvcache.errors import InputError
 _LARGEST = 16 << 20  # so that weights, named by mistake, are not read
 
 
+def expanded(name: str | os.PathLike[str]) -> Path:
+    """A shell leaves the `~` in `--flag=~/name` as it is. `Path.expanduser` would raise on `~name`."""
+    return Path(os.path.expanduser(name))
+
+
 def read_object(path: Path) -> dict[str, Any]:
     """The JSON object in a file."""
     try:
@@ -54,11 +59,19 @@ def write_atomically(path: Path, data: bytes | Iterable[bytes | memoryview]) -> 
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
 
+def check_writable(path: Path) -> None:
+    """For the start of a run whose end writes `path`."""
+    if os.path.isdir(path):
+        raise InputError(f"Cannot write {path}: it is a folder. Name a file.")
+    if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK | os.X_OK)):
+        raise InputError(f"Cannot write {path}: {path.parent} is not a folder that can be written to.")
+
+
 def check_apart(name: str, output: object, *others: object) -> None:
     """Refuses to write to a file that has another use in the same command. What is not a path is passed over."""
     if isinstance(output, str | os.PathLike):
         for other in others:
-            if isinstance(other, str | os.PathLike) and _same(Path(output).expanduser(), Path(other).expanduser()):
+            if isinstance(other, str | os.PathLike) and _same(expanded(output), expanded(other)):
                 raise InputError(f"{name} names {output}, which this command also uses, and would spoil. Name another.")
 
 

@@ -178,7 +178,7 @@ def test_a_broken_model_is_explained(run, folder, tmp_path, file, edit, cause):
 def test_an_unknown_model_is_explained(run, tmp_path):
     code, _, err = run("--prompt", "a", model=tmp_path / "absent")
     assert code == 1
-    assert "absent" in err
+    assert "absent is not a folder" in err
     assert "hub name" in err
 
 

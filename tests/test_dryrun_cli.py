@@ -79,6 +79,10 @@ def test_not_fitting_is_no_error(run):
         ([".", "--probes", "gpu.json", "--save-probes", "new.json"], "Nothing was measured"),
         ([".", "--probes", "gpu.json", "--plot", "plot.docx"], ".png, .svg or .pdf"),
         ([".", "--probes", "gpu.json", "--plot", "no/plot.png"], "Cannot write no/plot.png"),
+        ([".", "--plot", "both.png", "--save-probes", "both.png"], "--plot names both.png"),
+        ([".", "--plot", "~typo/plot.png"], "Cannot write ~typo/plot.png"),
+        ([".", "--probes", "~gpu.json"], "Cannot read ~gpu.json"),
+        ([".", "--audit", "~typo/log"], "audit log cannot be written"),
         ([".", "--probes", "gpu.json", "--audit", "no/log"], "audit log cannot be written"),
     ],
 )

@@ -178,7 +178,7 @@ def test_json_and_a_plot_of_several_settings(run, monkeypatch):
         (None, ["--audit", "text"], "would spoil"),
         (None, ["--plot", "text"], "would spoil"),
         (None, ["--plot", "kl.doc"], "End its name in .png"),
-        (None, ["--plot", "absent/kl.png"], "no such folder"),
+        (None, ["--plot", "absent/kl.png"], "absent is not a folder"),
     ],
 )
 def test_mistakes_are_named_before_the_weights_load(run, monkeypatch, content, arguments, cause):

@@ -6,12 +6,11 @@ import sys
 import uuid
 from dataclasses import asdict
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import structlog
 
-from kvcache import tactics
+from kvcache import files, tactics
 from kvcache.audit.schema import EVENTS, SCHEMA
 from kvcache.errors import CapacityError, SettingsError, mention, summary
 from kvcache.tactics import Plan, Probe, Situation
@@ -25,7 +24,7 @@ class _File:
     """Each line is one append, so several caches or processes can share a file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path).expanduser().absolute()
+        self._path = files.expanded(path).absolute()
         try:
             self._path.open("ab").close()
             foreign = self._foreign()

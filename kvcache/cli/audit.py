@@ -59,6 +59,7 @@ def audit(
 
     for name in set(event or ()) - EVENTS.keys():
         raise unknown("event", name, EVENTS)
+    log, html = files.expanded(log), html and files.expanded(html)
     if html:
         _check_replaceable(html, log)
     shown, checker = Filter(frozenset(layer or ()), frozenset(event or ())), Check(margin) if check else None
@@ -83,6 +84,7 @@ def audit(
 
 def _check_replaceable(html: Path, log: Path) -> None:
     files.check_apart("--html", html, log)
+    files.check_writable(html)
     if html.is_file():
         with html.open("rb") as file:
             if file.read(len(_DOCTYPE)).lower() not in (b"", _DOCTYPE):

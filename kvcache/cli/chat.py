@@ -38,7 +38,7 @@ def chat(
     if document and resume:
         raise InputError("A saved chat has its document already. Give --document or --resume, not both.")
     files.check_apart("--audit", settings.get("audit"), document, save, resume)
-    save, resume = (path and text.path(path) for path in (save, resume))
+    save, resume = (path and files.expanded(path) for path in (save, resume))
     saves = Saves(resume)
     if save:
         saves.check(save)
@@ -78,7 +78,7 @@ def _talk(conversation: "Conversation", saves: Saves, most: int) -> None:
                 conversation.forget()
             case ["/save", name]:
                 try:
-                    _save(conversation, saves, text.path(name.strip("\"'")))
+                    _save(conversation, saves, files.expanded(name.strip("\"'")))
                 except (KVCacheError, OSError) as error:
                     terminal.say("Error", str(error), "red")
             case [word] if re.fullmatch(r"/[A-Za-z]*\??", word):

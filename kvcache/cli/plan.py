@@ -34,14 +34,14 @@ def plan(
     settings: dict[str, Any],
 ) -> None:
     """Tell whether a context fits, and what it costs. No weights are loaded and no cache is made."""
-    files.check_apart("--audit", settings.get("audit"), plot)
+    if plot is not None:
+        files.check_apart("--plot", plot, settings.get("audit"), model, probes, save_probes)
+        pictures.check(plot)
     with terminal.console.status("Probing"):
         from kvcache import dryrun
         from kvcache.hf import loading
 
         loading.quieten(show_downloads=False)
-        if plot is not None:
-            pictures.check(plot)
         report = dryrun.plan(
             model,
             context,

@@ -9,7 +9,7 @@ import typer
 from kvcache import files, pictures
 from kvcache.cli import flags, terminal
 from kvcache.cli.text import read
-from kvcache.errors import CapacityError, InputError
+from kvcache.errors import CapacityError
 
 _CONTEXT = 8192
 _OTHERS = ("f16", "q8_0", "q4_0", "int3")  # the first shows what rounding alone does
@@ -35,7 +35,8 @@ def quality(
     candidates, source = flags.candidates(settings, also or _OTHERS), read(text)
     files.check_apart("--audit", settings.get("audit"), text, plot)
     if plot is not None:
-        _check_plot(plot, text)
+        files.check_apart("--plot", plot, text)
+        pictures.check(plot)
     with terminal.console.status("Starting"):
         import torch
 
@@ -62,11 +63,3 @@ def quality(
     terminal.write(f"{json.dumps(report.as_json(), indent=2) if as_json else report}\n")
     if plot is not None:
         report.plot(plot)
-
-
-def _check_plot(plot: Path, text: Path) -> None:
-    """Now, and not after a long run."""
-    files.check_apart("--plot", plot, text)
-    pictures.check(plot)
-    if not plot.expanduser().parent.is_dir():
-        raise InputError(f"Cannot write {plot}: there is no such folder.")

@@ -4,6 +4,7 @@ import itertools
 import os
 from pathlib import Path
 
+from kvcache import files
 from kvcache.errors import InputError
 
 
@@ -19,8 +20,7 @@ class Saves:
     def check(self, path: Path) -> None:
         if not self._free(path):
             raise InputError(f"{path} exists, and this chat did not come from it. Save to another name.")
-        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK | os.X_OK)):
-            raise InputError(f"Cannot write {path}: {path.parent} is not a folder that can be written to.")
+        files.check_writable(path)
 
     def or_beside(self, path: Path) -> Path:
         """`path`, or if something else has written it since it was checked, the same with a number."""

@@ -1,20 +1,15 @@
 """A user's text, from a flag or a file."""
 
-import os
 from pathlib import Path
 
+from kvcache import files
 from kvcache.errors import InputError
-
-
-def path(name: str | Path) -> Path:
-    """A shell leaves the `~` in `--flag=~/name` as it is."""
-    return Path(os.path.expanduser(name))
 
 
 def read(file: Path) -> str:
     """The file's text, without the byte order mark, carriage returns and final white space that editors add."""
     try:
-        text = path(file).read_text(encoding="utf-8-sig")
+        text = files.expanded(file).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}. Give the path of a text file.") from None
     except UnicodeDecodeError as error:

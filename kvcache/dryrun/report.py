@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvcache import pictures
@@ -179,7 +178,7 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws bytes and time against context for each format. The file's suffix chooses PNG, SVG or PDF."""
-        pictures.save(Path(path).expanduser(), lambda: plot.draw(self))
+        pictures.save(path, lambda: plot.draw(self))
 
     def __repr__(self) -> str:
         return text.render(self)

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,7 +55,7 @@ def plan(
     if whole("batch", batch, least=1) > _LARGEST_BATCH:
         raise SettingsError(f"batch must be at most {_LARGEST_BATCH:,}, not {batch}.")
     files.check_apart("audit", asked.audit, model, probes, save_probes)
-    machine = Machine.find(device, None if probes is None else Path(probes).expanduser())
+    machine = Machine.find(device, None if probes is None else files.expanded(probes))
     found = find_model(model, dtype, machine)
     if (total := parse_budget("weights", weights)) is not None:
         if 0 < total < _LEAST_WEIGHTS:
@@ -74,7 +73,7 @@ def plan(
     if log:
         _log_report(log, report)
     if save_probes is not None:
-        machine.save(Path(save_probes).expanduser(), report.measured)
+        machine.save(files.expanded(save_probes), report.measured)
     return report
 
 

@@ -36,14 +36,17 @@ def read(name: str) -> tuple[Any, list[str]]:
     return config, list(_defaults(text, absent))
 
 
-def _locate(name: str) -> Path:
-    path = Path(os.path.expanduser(name))
+def local_path(name: str) -> Path | None:
+    """The file or folder that a model's name stands for, which may not exist; or None for a hub name."""
     if not name.strip():
-        raise InputError("The model's name is empty. Give a hub name, a folder or a config.json.")
-    if os.path.isdir(path):
-        return path / _FILE
-    if os.path.exists(path) or path.suffix == ".json" or name.startswith((".", "/", "~")):
-        return path
+        raise InputError("The model's name is empty. Give a hub name or a folder.")
+    path = files.expanded(name)
+    return path if os.path.exists(path) or path.suffix == ".json" or name.startswith((".", "/", "~")) else None
+
+
+def _locate(name: str) -> Path:
+    if path := local_path(name):
+        return path / _FILE if os.path.isdir(path) else path
     try:
         return Path(huggingface_hub.hf_hub_download(name, _FILE))
     except Exception as error:  # the hub and its HTTP client each raise their own kinds

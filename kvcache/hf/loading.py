@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import huggingface_hub.utils
@@ -12,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from kvcache.errors import InputError, KVCacheError
 from kvcache.geometry import checked_device, slow_in_16_bits
-from kvcache.hf import families, models
+from kvcache.hf import configs, families, models
 
 _SEAM = "\0"  # where a text is cut, to be tokenized in parts
 
@@ -30,15 +29,15 @@ class Checkpoint:
     """It opens the small files first, so that a mistake shows before the weights are downloaded."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        if Path(name).exists() and not Path(name, "config.json").is_file():
+        if (folder := configs.local_path(name)) and not (folder / "config.json").is_file():
             raise InputError(f"{name} is not a folder with a config.json. Give a model's folder, or its hub name.")
+        self.name = str(folder or name)
         with self._loading("the model"):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         families.check_family(config)
         self.trained_length = models.trained_length(config)
         with self._loading("the tokenizer of"):
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
 
     def encode(self, text: str, raw: bool) -> list[int]:
         """The ids of `text` as it is, or as a user's turn in the model's chat template."""

@@ -3,12 +3,12 @@
 import math
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kvcache import files
 from kvcache.errors import UnsupportedError
 from kvcache.settings import Settings
 from kvcache.store.tiers import spare_bytes
@@ -65,7 +65,7 @@ def own_path(model: Any, path: Any) -> Any:
     """This rank's file: run.jsonl becomes run.rank1.jsonl. A logger, a pipe or a device stays as it is."""
     if not is_split(model) or not isinstance(path, str | os.PathLike):
         return path
-    if (file := Path(path).expanduser()).exists() and not file.is_file():
+    if (file := files.expanded(path)).exists() and not file.is_file():
         return path
     return file.with_name(f"{file.stem}.rank{torch.distributed.get_rank()}{file.suffix}")
 

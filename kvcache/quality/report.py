@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvcache import pictures
@@ -40,7 +39,7 @@ class Report:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draws KL against VRAM. The file's suffix chooses PNG, SVG or PDF."""
-        pictures.save(Path(path).expanduser(), lambda: plot.draw(self))
+        pictures.save(path, lambda: plot.draw(self))
 
     def __repr__(self) -> str:
         heading = "Settings", "bits", "vram", "host", "mean KL", "99th pct", "top-1", "perplexity"
