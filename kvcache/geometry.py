@@ -15,6 +15,7 @@ from kvcache.spec import ENDLESS, LARGEST_HEAD, LayerSpec
 
 PerLayer = int | Sequence[int]
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_LARGEST_SIZE = 1 << 16  # far beyond any model, and within the kernels' integers
 
 
 def _each(name: str, value: object, layers: int) -> Sequence[Any]:
@@ -26,7 +27,7 @@ def _each(name: str, value: object, layers: int) -> Sequence[Any]:
 
 
 def _spec(settings: Settings, k: str, v: str, sliding_window: object, **given: object) -> LayerSpec:
-    q_heads, kv_heads, k_dim, v_dim = (whole(name, value, least=1) for name, value in given.items())
+    q_heads, kv_heads, k_dim, v_dim = (whole(name, n, least=1, most=_LARGEST_SIZE) for name, n in given.items())
     if q_heads % kv_heads:
         raise SettingsError(f"q_heads ({q_heads}) must be a multiple of kv_heads ({kv_heads}).")
     if max(k_dim, v_dim) > LARGEST_HEAD:
@@ -56,7 +57,9 @@ class Geometry(NamedTuple):
 
     def specs(self, settings: Settings) -> list[LayerSpec]:
         given = self._replace(v_head_dim=self.head_dim if self.v_head_dim is None else self.v_head_dim)._asdict()
-        layers = whole("layers", given.pop("layers"), least=1)
+        layers = whole("layers", given.pop("layers"), least=1, most=_LARGEST_SIZE)
+        for name in ("tail", "sinks", "rollback"):
+            whole(name, getattr(settings, name), most=ENDLESS)
         given |= {"k": settings.k, "v": settings.v}
         columns = {name: _each(name, value, layers) for name, value in given.items()}
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

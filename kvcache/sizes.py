@@ -10,10 +10,14 @@ _PREFIXES = "KMGT"
 _SIZE = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])(I?))?B?")
 
 
-def whole(name: str, value: object, least: int = 0, error: type[KVCacheError] = SettingsError) -> int:
-    """`value` as an int, if it is a whole number of at least `least`."""
+def whole(
+    name: str, value: object, least: int = 0, error: type[KVCacheError] = SettingsError, most: int | None = None
+) -> int:
+    """`value` as an int, if it is a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise error(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    if most is not None and int(value) > most:
+        raise error(f"{name} must be at most {most:,}, not {value}.")
     return int(value)
 
 

@@ -137,6 +137,8 @@ def test_an_unreadable_prompt_file_is_explained(run, tmp_path, saved, cause):
         (["--prompt-file", "."], "Is a directory"),
         (["--prompt", "a", "-ctk", "q40"], "Did you mean 'q4_0'"),
         (["--prompt", "a", "--tail", "-1"], "tail must be a whole number"),
+        (["--prompt", "a", "--tail", 10**30], "tail must be at most"),
+        (["--prompt", "a", "--sinks", 10**30], "sinks must be at most"),
         (["--prompt", "a", "--tail", "many"], "--tail"),
         (["--prompt", "a", "--vram", "lots"], "such as '6GiB'"),
         (["--prompt", "a", "--vram", "1KiB"], "too small"),

@@ -52,8 +52,7 @@ def plan(
     A cache that does not fit is an answer, not an error.
     """
     asked, tokens = Settings.parse(**settings), None if context is None else parse_context(context)
-    if whole("batch", batch, least=1) > _LARGEST_BATCH:
-        raise SettingsError(f"batch must be at most {_LARGEST_BATCH:,}, not {batch}.")
+    batch = whole("batch", batch, least=1, most=_LARGEST_BATCH)
     files.check_apart("audit", asked.audit, model, probes, save_probes)
     machine = Machine.find(device, None if probes is None else files.expanded(probes))
     found = find_model(model, dtype, machine)
@@ -68,7 +67,7 @@ def plan(
     log = None if asked.audit is None else Log(asked.audit)
     if log:
         opening.log_start(log, "plan", machine.hardware, asked)
-    main = drafts.draft(found, machine, asked, int(batch), log)
+    main = drafts.draft(found, machine, asked, batch, log)
     report = _report(found, machine, main, tokens, probe_all)
     if log:
         _log_report(log, report)

@@ -14,6 +14,7 @@ from kvcache.errors import InputError, UnsupportedError, summary
 from kvcache.geometry import DTYPES, Geometry
 from kvcache.hf import configs, families, foreign, latent, models, weights
 from kvcache.sizes import describe as size
+from kvcache.sizes import whole
 
 _MOST_LAYERS = 2048  # each takes time to build, even with no weights
 
@@ -84,8 +85,8 @@ def _state_bytes(module: Any, dtype: torch.dtype) -> int:
 
 
 def _skeleton(name: str, config: Any, dtype: torch.dtype) -> Any:
-    if (layers := config.get_text_config(decoder=True).num_hidden_layers) > _MOST_LAYERS:
-        raise InputError(f"In {name}, num_hidden_layers must be at most {_MOST_LAYERS}, not {layers}.")
+    layers = config.get_text_config(decoder=True).num_hidden_layers
+    whole(f"In {name}, num_hidden_layers", layers, error=InputError, most=_MOST_LAYERS)
     multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     maker: Any = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
     try:
