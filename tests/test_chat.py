@@ -91,8 +91,10 @@ def test_progress_counts_only_what_is_read(chat):
 
 def test_commands_and_paths_as_people_type_them(chat, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    code, out, err = chat('/clear\n/?\n/save\nOne?\n/save "~/my chat.kv"\n/exit\nTwo?\n', "--document=~/document.txt")
-    assert (code, out, err.count("/new forgets")) == (0, chat.stock("One?"), 3)
+    code, out, err = chat(
+        '/clear\n/?\n/save\n/new please\nOne?\n/save "~/my chat.kv"\n/exit\nTwo?\n', "--document=~/document.txt"
+    )
+    assert (code, out, err.count("/new forgets")) == (0, chat.stock("One?"), 4)
     assert "--max-new-tokens" in err
     assert (tmp_path / "my chat.kv").is_file()
 

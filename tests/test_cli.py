@@ -198,6 +198,14 @@ def test_a_run_that_is_cut_short_ends_cleanly(run, monkeypatch, error, code, mes
     assert result.err.startswith(message)
 
 
+def test_a_closed_stdout_is_explained(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", None)
+        code, _, err = run("--prompt", "a")
+    assert code == 1
+    assert "Standard output is closed" in err
+
+
 def test_a_closed_pipe_ends_quietly(folder):
     command = [sys.executable, "-m", "kvcache", "generate", folder, "--prompt", "a", "--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

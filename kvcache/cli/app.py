@@ -33,6 +33,8 @@ def _about() -> None:
 def run() -> None:
     """typer itself deals with bad flags, Ctrl-C and a closed pipe."""
     try:
+        if sys.stdout is None:
+            raise KVCacheError("Standard output is closed. To discard it, send it to /dev/null.")
         with terminal.plain_warnings():
             app(prog_name="kvcache")
     except (KVCacheError, OSError) as error:

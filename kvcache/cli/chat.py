@@ -81,6 +81,8 @@ def _talk(conversation: "Conversation", saves: Saves, most: int) -> None:
                     _save(conversation, saves, files.expanded(name.strip("\"'")))
                 except (KVCacheError, OSError) as error:
                     terminal.say("Error", str(error), "red")
+            case ["/quit" | "/exit" | "/new" | "/help", _]:
+                terminal.remark(_HELP)
             case [word] if re.fullmatch(r"/[A-Za-z]*\??", word):
                 terminal.remark(_HELP)
             case [_, *_]:
@@ -88,6 +90,8 @@ def _talk(conversation: "Conversation", saves: Saves, most: int) -> None:
 
 
 def _lines() -> Iterator[str]:
+    if sys.stdin is None:
+        raise InputError("Standard input is closed, and the questions come from it. Type them, or pipe them in.")
     if typing := sys.stdin.isatty():
         terminal.remark(_HELP)
     while True:
