@@ -3,6 +3,8 @@
 import structlog
 from structlog.testing import LogCapture
 
+ENVELOPE = ("event", "schema", "run", "time")  # the fields that every event has
+
 
 class Events:
     def __init__(self):

@@ -20,6 +20,7 @@ from kvcache.audit.runs import Filter
 from kvcache.audit.writer import Log
 from kvcache.settings import Settings
 from kvcache.tactics import Group, Probe, Situation
+from tests.logs import ENVELOPE
 from tests.memory import vram_for
 from tests.reference import SMALL
 
@@ -113,14 +114,14 @@ def test_a_version_1_log_opens_whole(audit):
 
 
 def test_the_reader_types_every_field_of_the_schema():
-    envelope = schema.ENVELOPE[1:]
+    envelope = ENVELOPE[1:]
     typed = {name: kind.__struct_fields__ for name, kind in events.TYPES.items()}
     assert typed == {name: envelope + fields for name, fields in schema.EVENTS.items()}
 
 
 def test_the_manual_names_every_event_and_field():
     manual = (Path(__file__).parents[1] / "docs" / "audit.md").read_text()
-    assert all(f"`{name}`" in manual for name in schema.ENVELOPE)
+    assert all(f"`{name}`" in manual for name in ENVELOPE)
     for name, fields in schema.EVENTS.items():
         (row,) = re.findall(rf"^\| `{name}` \|.*", manual, re.MULTILINE)
         assert [field for field in fields if f"`{field}`" not in row] == []

@@ -10,7 +10,7 @@ from kvcache import CapacityError, KVCache, KVCacheWarning, SettingsError
 from kvcache.audit import schema
 from kvcache.clock import Interval
 from kvcache.stopwatch import OPERATIONS
-from tests.logs import Events
+from tests.logs import ENVELOPE, Events
 from tests.memory import vram_for
 from tests.reference import SMALL, tokens
 
@@ -34,9 +34,9 @@ def test_a_run_in_json_lines(tmp_path):
         decode(cache)
         memory = cache.memory()
     events = lines(tmp_path / "run.jsonl")
-    assert all(tuple(event) == (*schema.ENVELOPE, *schema.EVENTS[event["event"]]) for event in events)
+    assert all(tuple(event) == (*ENVELOPE, *schema.EVENTS[event["event"]]) for event in events)
     assert len({(event["run"], event["schema"]) for event in events}) == 1
-    bodies = [{name: value for name, value in event.items() if name not in schema.ENVELOPE[1:]} for event in events]
+    bodies = [{name: value for name, value in event.items() if name not in ENVELOPE[1:]} for event in events]
     assert [body["event"] for body in bodies[:4]] == ["start", "settings", "probe", "plan"]
     assert bodies[0]["asked"]["vram"] == bodies[1]["effective"]["vram"] == budget
     assert [body for body in bodies if body["event"] == "spill"] == [

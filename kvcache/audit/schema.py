@@ -2,7 +2,6 @@
 
 SCHEMA = 1  # raise it when a field goes or changes its meaning, and teach the reader both
 
-ENVELOPE = ("event", "schema", "run", "time")
 EVENTS = {
     "start": ("version", "mode", "hardware", "asked"),
     "decline": ("what", "reason", "remedy"),

@@ -56,15 +56,13 @@ def generate(
 
 
 @contextmanager
-def explaining_memory() -> Iterator[None]:
+def explaining_memory(remedy: str = "Lower --vram, or use a smaller model or --device cpu") -> Iterator[None]:
     import torch
 
     try:
         yield
     except torch.OutOfMemoryError:
-        raise CapacityError(
-            "The device has no memory left for the model. Lower --vram, or use a smaller model or --device cpu."
-        ) from None
+        raise CapacityError("The device has no memory left for the model", remedy) from None
 
 
 def warn_if_too_long(prompt: int, new: int, trained: int) -> None:

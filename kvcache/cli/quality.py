@@ -8,8 +8,8 @@ import typer
 
 from kvcache import files, pictures
 from kvcache.cli import flags, terminal
+from kvcache.cli.generate import explaining_memory
 from kvcache.cli.text import read
-from kvcache.errors import CapacityError
 
 _CONTEXT = 8192
 _OTHERS = ("f16", "q8_0", "q4_0", "int3")  # the first shows what rounding alone does
@@ -38,8 +38,6 @@ def quality(
         files.check_apart("--plot", plot, text)
         pictures.check(plot)
     with terminal.console.status("Starting"):
-        import torch
-
         from kvcache.dryrun.run import parse_context
         from kvcache.hf import loading
         from kvcache.quality import run
@@ -52,14 +50,10 @@ def quality(
     run.check_length(len(ids), candidates.values())
     if len(ids) > trained:
         terminal.warn(f"{len(ids):,} tokens are past the {trained:,} that this model was trained on. Lower --context.")
-    try:
+    with explaining_memory("Its exact cache is there too: lower --context, or set --vram"):
         network = checkpoint.load(device, dtype.value)
         with terminal.progress("Reading", len(ids) - 1) as on_step:
             report = run.measure(network, ids, candidates, on_step)
-    except torch.OutOfMemoryError:
-        raise CapacityError(
-            "The device has no memory left for the model and its exact cache. Lower --context, or set --vram."
-        ) from None
     terminal.write(f"{json.dumps(report.as_json(), indent=2) if as_json else report}\n")
     if plot is not None:
         report.plot(plot)
