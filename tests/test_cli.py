@@ -84,7 +84,7 @@ def test_a_long_prompt_shows_progress_and_says_that_it_is_past_the_trained_lengt
         ("--cache-type-k f16 --cache-type-v int8", Settings(k="f16", v="int8")),
         (
             "--k int5 --v int3 --tail 0 --sinks 1 --rollback 2 --window 300 --vram 1GiB --host 2MB --max-tokens 99",
-            Settings("int5", "int3", 0, 1, 2, 300, 1 << 30, 2_000_000, 99),
+            Settings("int5", "int3", 0, 1, 2, 300, vram=1 << 30, host=2_000_000, max_tokens=99),
         ),
     ],
 )
