@@ -22,7 +22,7 @@ _MOST_SPLITS = 64  # one block merges them all
 _FEW_SPLITS = 16
 _WAVES = 4
 _TEAM = PAGE // STRIP  # the warps of an invariant block: one for each strip of a page
-_EXACT_COST = 4  # as in decode.cu
+_EXACT_COST = 4  # as in job.cuh
 _BALANCED_AT = 65_536  # tokens: an invariant split cannot follow the length, so it is fair to the ring at this one
 
 
