@@ -160,6 +160,8 @@ def test_a_mistake_is_explained(run, arguments, cause):
     [
         ("config.json", None, "not a folder with a config.json"),
         ("config.json", lambda data: data[:50], "Cannot load the model"),
+        ("config.json", lambda data: b"\xef\xbb\xbf" + data, "UTF-8 BOM"),
+        ("config.json", lambda data: data.replace(b'size": 96', b'size": "96"'), "expected int"),
         ("config.json", lambda data: data.replace(b'"llama"', b'"cohere2"'), "'cohere2' are not supported"),
         ("config.json", lambda data: data.replace(b'layers": 2', b'layers": 3'), "lacks 9 weights"),
         ("model.safetensors", lambda data: data[:1000], "Cannot load the weights"),

@@ -1,5 +1,6 @@
 """A model and its tokenizer from a hub name or a folder, for the command line."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from kvcache.errors import InputError, KVCacheError
+from kvcache.errors import InputError, KVCacheError, summary
 from kvcache.geometry import checked_device, slow_in_16_bits
 from kvcache.hf import configs, families, models
 
@@ -83,7 +84,9 @@ class Checkpoint:
         try:
             yield
         except Exception as error:  # the hub, JSON, Jinja, tokenizers and safetensors each raise their own kinds
-            cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            cause = summary(error).rstrip(".")
+            if isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):  # transformers hides where
+                cause += f" ({summary(error.__context__)})"
             raise KVCacheError(
                 f"Cannot load {what} {self.name!r}: {cause}.\n"
                 "Check the hub name or the folder's files. A gated model needs `hf auth login`."
