@@ -65,6 +65,16 @@ def test_links_lead_to_files():
     assert [link for link in links if not link.exists()] == []
 
 
+def test_links_lead_to_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text())]
+    assert links
+    assert [(page, name) for page, file, name in links if name not in anchors(page.parent / (file or page.name))] == []
+
+
 def test_every_setting_is_described():
     text = (ROOT / "docs" / "settings.md").read_text()
     assert [field.name for field in fields(Settings) if f"`{field.name}`" not in text] == []
