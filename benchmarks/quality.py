@@ -52,7 +52,9 @@ def measure(name: str, title: str, schemes: Sequence[str]) -> dict[str, scores.S
     model = checkpoint.load("cpu", "float32")
     readers = {scores.EXACT: ModelReader(model)} | {scheme: _reader(model, scheme) for scheme in schemes}
     calls = steps.steps(len(ids) - 1, [Settings.parse(**_settings(each.rpartition(": ")[2])) for each in schemes])
-    return {scheme: tally.scores() for scheme, tally in scores.compare(readers, torch.tensor(ids), calls).items()}
+    tallies = scores.compare(readers, torch.tensor(ids), calls)
+    kvcache.detach(model)  # or its weights would wait for the garbage collector
+    return {scheme: tally.scores() for scheme, tally in tallies.items()}
 
 
 def table(results: Results, cells: Sequence[tuple[str, str]], schemes: Sequence[str]) -> Iterator[str]:

@@ -7,6 +7,7 @@ nearer to its value than to any other token's. Low margins are the hard case, wh
 import argparse
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from kvcache import KVCache
 from kvcache.cli.flags import changes_of
-from kvcache.dryrun.run import parse_context
+from kvcache.sizes import parse_tokens
 from kvcache.spec import DECODE_TOKENS
 
 SCHEMES = ("f32", "int2 refine=0.01", "int2")
@@ -53,7 +54,9 @@ def found(tokens: int, needles: int, margin: float, settings: Mapping[str, Any],
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("schemes", nargs="*", default=SCHEMES, help="as `kvcache quality --also` takes them")
-    parser.add_argument("--tokens", nargs="+", type=parse_context, default=[8 << 10, 32 << 10, 128 << 10])
+    parser.add_argument(
+        "--tokens", nargs="+", type=partial(parse_tokens, "--tokens"), default=[8 << 10, 32 << 10, 128 << 10]
+    )
     parser.add_argument("--margins", nargs="+", type=float, default=MARGINS)
     parser.add_argument("--needles", type=int, default=256)
     parser.add_argument("--device")

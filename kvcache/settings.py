@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from kvcache import layered
 from kvcache.errors import SettingsError, unknown
-from kvcache.sizes import parse_budget, whole
+from kvcache.sizes import parse_budget, parse_tokens, whole
 from kvcache.tactics import TACTICS
 
 
@@ -59,7 +59,7 @@ def _canonical(name: str, value: Any) -> Any:
         case "vram" | "host":
             return parse_budget(name, value)
         case "window" | "max_tokens":
-            return whole(name, value, least=1)
+            return parse_tokens(name, value) if isinstance(value, str) else whole(name, value, least=1)
         case "refine":
             if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
                 raise SettingsError(f"refine must be a share from 0 to 1, such as 0.01, not {value!r}.")

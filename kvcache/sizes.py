@@ -8,6 +8,8 @@ from kvcache.errors import KVCacheError, SettingsError
 
 _PREFIXES = "KMGT"
 _SIZE = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:([{_PREFIXES}])(I?))?B?")
+_TOKENS = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d+|\d+\.\d+(?=\s*[KM]))\s*([KM]?)")
+_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20}
 
 
 def whole(
@@ -19,6 +21,15 @@ def whole(
     if most is not None and int(value) > most:
         raise error(f"{name} must be at most {most:,}, not {value}.")
     return int(value)
+
+
+def parse_tokens(name: str, value: object) -> int:
+    """A length, from 131072, "131,072", "128k" or "1M"."""
+    match = _TOKENS.fullmatch(str(value).strip().upper())
+    tokens = int(Decimal(match[1].replace(",", "")) * _UNITS[match[2]]) if match else 0
+    if not 1 <= tokens <= 1024 * _UNITS["M"]:
+        raise SettingsError(f"{name} must be from 1 to 1024M tokens, such as 131072, 128k or 1M, not {value!r}.")
+    return tokens
 
 
 def parse_budget(name: str, value: object) -> int | None:

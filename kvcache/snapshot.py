@@ -67,7 +67,7 @@ def _plain_number(value: Any) -> Any:
 def _path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"A snapshot is named by a path, not by {type(path).__name__}.")
-    return Path(path).expanduser()
+    return files.expanded(path)
 
 
 def _extra(name: str, tensor: Tensor) -> Array:

@@ -81,6 +81,7 @@ def test_a_long_prompt_shows_progress_and_says_that_it_is_past_the_trained_lengt
     ("flags", "expected"),
     [
         ("-ctk q8_0 -ctv q4_0 --kv-tail-tokens 64", Settings(k="q8_0", v="q4_0", tail=64)),
+        ("--window 1k --max-tokens 2,000", Settings(window=1024, max_tokens=2000)),
         ("--cache-type-k f16 --cache-type-v int8", Settings(k="f16", v="int8")),
         (
             "--k int5 --v int3 --tail 0 --sinks 1 --rollback 2 --window 300 --vram 1GiB --host 2MB --max-tokens 99",

@@ -9,12 +9,11 @@ import torch
 
 import kvcache
 from kvcache import CapacityError, KVCache, SettingsError, UnsupportedError
-from kvcache.dryrun.run import parse_context
 from kvcache.formats.layout import PAGE
 from kvcache.geometry import Geometry
 from kvcache.probes import KINDS
 from kvcache.settings import Settings
-from kvcache.sizes import parse_budget
+from kvcache.sizes import parse_budget, parse_tokens
 from kvcache.store import tiers
 from kvcache.tactics import TACTICS, Plan, Probe, Situation, select
 
@@ -279,13 +278,13 @@ def test_what_a_cache_refuses_is_refused_and_logged(tmp_path):
 
 @pytest.mark.parametrize("text", [131072, "131072", "131,072", "128k", " 128 K ", "0.125M"])
 def test_contexts_as_people_write_them(text):
-    assert parse_context(text) == 131072
+    assert parse_tokens("context", text) == 131072
 
 
 @pytest.mark.parametrize("text", [0, -5, True, 1.5, "", "k", "1,5k", "131.072", "128kb", "2000M"])
 def test_other_contexts_are_refused(text):
     with pytest.raises(SettingsError, match="such as 131072, 128k or 1M"):
-        parse_context(text)
+        parse_tokens("context", text)
 
 
 @pytest.mark.parametrize(

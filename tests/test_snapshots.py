@@ -205,6 +205,12 @@ def test_saving_over_a_private_file_keeps_it_private(path):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_name_that_only_looks_like_a_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    KVCache(**SMALL, device="cpu").save("~chat.safetensors")
+    assert KVCache.load(tmp_path / "~chat.safetensors", device="cpu").length == 0
+
+
 def test_version_1_opens(device):
     """The fixture holds the keys and values that it was fed. It must open in every release."""
     snapshot = Snapshot(FIXTURES / "snapshot-v1.safetensors")

@@ -10,6 +10,7 @@ from kvcache import files, pictures
 from kvcache.cli import flags, terminal
 from kvcache.cli.generate import explaining_memory
 from kvcache.cli.text import read
+from kvcache.sizes import parse_tokens
 
 _CONTEXT = 8192
 _OTHERS = ("f16", "q8_0", "q4_0", "int3")  # the first shows what rounding alone does
@@ -38,11 +39,10 @@ def quality(
         files.check_apart("--plot", plot, text)
         pictures.check(plot)
     with terminal.console.status("Starting"):
-        from kvcache.dryrun.run import parse_context
         from kvcache.hf import loading
         from kvcache.quality import run
 
-    most = None if context is None else parse_context(context)
+    most = None if context is None else parse_tokens("context", context)
     loading.quieten(show_downloads=terminal.console.is_interactive)
     checkpoint = loading.Checkpoint(model)
     trained = checkpoint.trained_length

@@ -1,10 +1,8 @@
 """`kvcache.plan`: finds the machine and the model, drafts the cache, probes, and reports."""
 
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
-from decimal import Decimal
 from typing import Any
 
 import torch
@@ -21,13 +19,11 @@ from kvcache.dryrun.report import Report
 from kvcache.errors import CapacityError, SettingsError
 from kvcache.geometry import DTYPES, checked_dtype
 from kvcache.settings import Settings
-from kvcache.sizes import parse_budget, whole
-from kvcache.spec import ENDLESS, dtype_name
+from kvcache.sizes import parse_budget, parse_tokens, whole
+from kvcache.spec import dtype_name
 
 File = str | os.PathLike[str]
 
-_CONTEXT = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d+|\d+\.\d+(?=\s*[KM]))\s*([KM]?)")
-_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20}
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
 _LARGEST_BATCH = 1 << 20
 _LEAST_WEIGHTS = 1000
@@ -51,7 +47,7 @@ def plan(
     `model` is a hub name, a folder, a config file, a transformers config, or a dict of `KVCache`'s geometry keywords.
     A cache that does not fit is an answer, not an error.
     """
-    asked, tokens = Settings.parse(**settings), None if context is None else parse_context(context)
+    asked, tokens = Settings.parse(**settings), None if context is None else parse_tokens("context", context)
     batch = whole("batch", batch, least=1, most=_LARGEST_BATCH)
     files.check_apart("audit", asked.audit, model, probes, save_probes)
     machine = Machine.find(device, None if probes is None else files.expanded(probes))
@@ -74,15 +70,6 @@ def plan(
     if save_probes is not None:
         machine.save(files.expanded(save_probes), report.measured)
     return report
-
-
-def parse_context(value: object) -> int:
-    """Tokens, from 131072, "131,072", "128k" or "1M"."""
-    match = _CONTEXT.fullmatch(str(value).strip().upper())
-    tokens = int(Decimal(match[1].replace(",", "")) * _UNITS[match[2]]) if match else 0
-    if not 1 <= tokens <= ENDLESS:
-        raise SettingsError(f"context must be from 1 to 1024M tokens, such as 131072, 128k or 1M, not {value!r}.")
-    return tokens
 
 
 def _dtype(dtype: Any) -> torch.dtype | None:
