@@ -10,11 +10,11 @@ from kvcache.store.tiers import spare_bytes
 
 _MEMORY_BYTES, _LINK_BYTES = 1 << 30, 256 << 20
 _WIDTH = 4096
-_ROUNDS = 5  # the fastest counts
+_ROUNDS = 20  # the fastest counts
 
 
 def _best(device: torch.device, nbytes: int, *reads: Callable[[], object]) -> float:
-    return nbytes / min(device_time(device, [read]) for read in reads for _ in range(_ROUNDS)) / 1e9
+    return nbytes / min(device_time(device, [read]) for _ in range(_ROUNDS) for read in reads) / 1e9
 
 
 def memory(device: torch.device) -> float:
