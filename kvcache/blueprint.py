@@ -145,23 +145,19 @@ class Blueprint:
                 f"The budget has no room for the buffers of {STAGED}", f"Raise `vram` to {describe(least)}"
             )
 
-    def memory(self, situation: Situation, plan: Plan) -> Memory:
-        """What `KVCache.memory()` gives once the rows have the situation's length, or would need to."""
-        vram, host, dense = self.fixed_bytes + shares.LANES * plan.lane_bytes, 0, 0
-        for group, choice in zip(situation.groups, plan.choices, strict=True):
-            for layer in group.layers:
-                held = self.layer_bytes(layer, situation.tokens, group, choice, plan)
-                vram, host = vram + held.vram, host + held.spilled + held.twins
-                dense += self.dense_bytes(self.specs[layer], situation.tokens)
-        return Memory(vram, host, dense)
+    def memory(self, situation: Situation, plan: Plan) -> tuple[Memory, int]:
+        """What `KVCache.memory()` gives once the rows have the situation's length, or would need to.
 
-    def spilled_bytes(self, situation: Situation, plan: Plan) -> int:
-        """The part of `memory().host` that is not the exact rows of `refine`."""
-        return sum(
-            self.layer_bytes(layer, situation.tokens, group, choice, plan).spilled
+        With it comes the part of `host` that has spilled. The rest is the exact rows of `refine`.
+        """
+        held = [
+            self.layer_bytes(layer, situation.tokens, group, choice, plan)
             for group, choice in zip(situation.groups, plan.choices, strict=True)
             for layer in group.layers
-        )
+        ]
+        vram, spilled, twins = map(sum, zip(*held, strict=True))
+        dense = sum(self.dense_bytes(spec, situation.tokens) for spec in self.specs)
+        return Memory(self.fixed_bytes + shares.LANES * plan.lane_bytes + vram, spilled + twins, dense), spilled
 
     def layer_bytes(self, layer: int, tokens: int, group: Group, choice: Choice, plan: Plan) -> Pools:
         """Those on the host pass the layer's share only if they must."""

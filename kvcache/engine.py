@@ -233,14 +233,15 @@ def _memory(blueprint: Blueprint, layers: Sequence[Layer], lane_bytes: int) -> M
 def _check_reservation(blueprint: Blueprint) -> None:
     """Refuses a `max_tokens` that free memory cannot hold. Allocating would not show it: RAM is promised lazily."""
     tokens = blueprint.settings.max_tokens or 0
-    needed = blueprint.batch * sum(spec.held_pages(tokens) * spec.slot_bytes for spec in blueprint.specs)
-    twins = sum(spec.held_pages(tokens) * spec.twin_bytes(blueprint.dtype.itemsize) for spec in blueprint.specs)
-    if twins and (twins := twins * blueprint.batch) > (free := spare_bytes(_CPU)):
+    slots = [(spec, blueprint.batch * spec.held_pages(tokens)) for spec in blueprint.specs]
+    twins = sum(count * spec.twin_bytes(blueprint.dtype.itemsize) for spec, count in slots)
+    needed = twins + sum(count * spec.slot_bytes for spec, count in slots)
+    if twins and twins > (free := spare_bytes(_CPU)):
         raise CapacityError(
             f"max_tokens={tokens} takes {describe(twins)} of exact rows, but {describe(max(free, 0))} of RAM is free",
             "Lower it, or leave out `refine`",
         )
-    if needed and (needed := needed + twins) > (free := sum(spare_bytes(tier) for tier in {blueprint.device, _CPU})):
+    if needed and needed > (free := sum(spare_bytes(tier) for tier in {blueprint.device, _CPU})):
         raise CapacityError(
             f"max_tokens={tokens} takes {describe(needed)} of pages, but {describe(max(free, 0))} of memory is free",
             "Lower it, or choose narrower formats",

@@ -41,7 +41,7 @@ class Layer:
         self, q: Tensor, k: Tensor, v: Tensor, real: np.ndarray | None, scoring: Scoring, want_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
         store, tokens = self.store, q.shape[2]
-        if self.decode and real is None and tokens <= DECODE_TOKENS and store.seen + tokens <= store.ready_until:
+        if self.decode and real is None and tokens <= DECODE_TOKENS and store.ready(tokens):
             result = self.launch(q, k, v, scoring, want_lse)
             self.count(tokens)
             return result
@@ -58,10 +58,10 @@ class Layer:
                 return self._first_prompt(q, k, v, None, scoring, keep=False) or self._glance(q, k, v, scoring)
         if not self.decode or real is not None or tokens > DECODE_TOKENS:
             return None
-        if store.seen + tokens > store.ready_until:
+        if not store.ready(tokens):
             store.expire()
             self.prepare(tokens)
-        if store.seen + tokens > store.ready_until:
+        if not store.ready(tokens):
             return None
         store.note_overwritten(tokens)
         return self.launch(q, k, v, scoring, want_lse, keep=False)

@@ -153,11 +153,11 @@ class Stack:
 
     def ready(self, tokens: int) -> bool:
         """Whether every layer can decode this many tokens with no sealing."""
-        return all(layer.store.seen + tokens <= layer.store.ready_until for layer in self.layers)
+        return all(layer.store.ready(tokens) for layer in self.layers)
 
     def prepare(self, tokens: int) -> None:
         for index, layer in enumerate(self.layers):
-            if layer.store.seen + tokens <= layer.store.ready_until:
+            if layer.store.ready(tokens):
                 continue
             if not self._step or index not in self._step.marks:  # going back may need what has left the window since
                 layer.store.expire()

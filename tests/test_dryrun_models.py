@@ -10,6 +10,7 @@ import kvcache
 from kvcache import InputError, KVCacheError, UnsupportedError
 from kvcache.dryrun import machine
 from kvcache.hf import loading, models
+from kvcache.hf.families import FAMILIES
 from kvcache.sizes import describe
 from tests.models import SMOLLM, tiny, tokens
 from tests.test_dryrun import GIB, gpu_file
@@ -51,7 +52,7 @@ def test_an_8b_model(plan):
     assert plan(LLAMA, None).context == 131072
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("tied", [False, True])
 def test_it_sees_what_attach_sees(plan, family, tied):
     model = tiny(family, tie_word_embeddings=tied)

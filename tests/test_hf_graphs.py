@@ -8,7 +8,8 @@ import torch
 
 import kvcache
 from kvcache import KVCacheWarning
-from kvcache.hf import models, step, streaming
+from kvcache.hf import step, streaming
+from kvcache.hf.families import FAMILIES
 from tests.logs import Events
 from tests.models import generate, left_padded, tiny, tokens
 
@@ -49,7 +50,7 @@ def model_on(device, family="llama", **overrides):
     return model
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_is_replayed(device, both_ways, family):
     model, ids = model_on(device, family), tokens(5).to(device)
     if family == "gemma3":

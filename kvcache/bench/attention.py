@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from functools import partial
 
-import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvcache.bench import peers
+from kvcache.bench import ceilings, peers
 from kvcache.bench.results import LINK, Result
 from kvcache.bench.rig import Rig, stepping
 from kvcache.bench.timing import Contender, race
@@ -44,8 +43,7 @@ def batch_invariant(rig: Rig) -> Iterator[Result]:
 def host_read(rig: Rig) -> Iterator[Result]:
     cache = rig.cache(2, rig.case.tokens - 1)
     nbytes = rig.page_bytes(cache)
-    pinned = torch.zeros(nbytes, dtype=torch.uint8, pin_memory=rig.device.type == "cuda")
-    copy = partial(torch.empty_like(pinned, device=rig.device).copy_, pinned, non_blocking=True)
+    copy = ceilings.pinned_copy(rig.device, nbytes)
     times = race({"ours": stepping(cache, rig.noise(1)), "copy": Contender([copy] * 2)}, rig.device_time)
     yield Result(times["ours"], times["copy"], "a pinned copy", "", nbytes, nbytes, LINK)
 

@@ -25,7 +25,10 @@ def memory(device: torch.device) -> float:
 
 
 def link(device: torch.device) -> float:
-    pinned = torch.zeros(_LINK_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
-    return _best(
-        device, pinned.nbytes, partial(torch.empty_like(pinned, device=device).copy_, pinned, non_blocking=True)
-    )
+    return _best(device, _LINK_BYTES, pinned_copy(device, _LINK_BYTES))
+
+
+def pinned_copy(device: torch.device, nbytes: int) -> Callable[[], object]:
+    """A call that queues a copy of this size to the device."""
+    pinned = torch.zeros(nbytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    return partial(torch.empty_like(pinned, device=device).copy_, pinned, non_blocking=True)

@@ -58,8 +58,7 @@ class Forecast:
     def at(self, tokens: int) -> Outcome:
         situation = self.blueprint.situation(tokens, self.probes)
         plan = select(situation)
-        spilled = self.blueprint.spilled_bytes(situation, plan)
-        return Outcome(situation, plan, self.blueprint.memory(situation, plan), spilled)
+        return Outcome(situation, plan, *self.blueprint.memory(situation, plan))
 
     def held(self, tokens: int) -> Outcome:
         """At the length that memory is taken for, which `max_tokens` may put further on."""

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from kvcache import capture, graphed
 from kvcache.cache import KVCache
+from kvcache.hf import ranks
 from kvcache.hf.cache import AttachedCache
 from kvcache.spec import DECODE_TOKENS
 
@@ -124,7 +125,7 @@ def _token(item: object) -> object:
 def _obstacle(model: Any) -> tuple[str, str] | None:
     if _hooks(model):
         return "the model has forward hooks, which a replay would not call", "Remove them"
-    if (getattr(model, "tp_size", None) or 1) > 1:
+    if ranks.is_split(model):
         return "the ranks of a tensor-parallel model talk in every layer", "Use one GPU, if the model fits"
     return None
 

@@ -1,5 +1,6 @@
 """A model's layers, and the geometry of its cache."""
 
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,14 @@ from transformers import PreTrainedModel
 from kvcache.errors import UnsupportedError
 from kvcache.geometry import Geometry
 from kvcache.hf import devices, families, latent, ranks, weights
-from kvcache.hf.families import FAMILIES as FAMILIES
+
+CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it
+
+
+def cache_keyword(model: Any) -> str:
+    """The name under which this release passes the model its cache."""
+    known = inspect.signature(type(model.base_model).forward).parameters
+    return next(keyword for keyword in CACHE_KEYWORDS if keyword in known)
 
 
 def text_config(model: Any) -> Any:

@@ -9,7 +9,6 @@ from kvcache.errors import UnsupportedError
 from kvcache.hf import attention, calls, latent, media, models, ranks
 from kvcache.hf.cache import AttachedCache
 
-_CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers renamed it; an attached cache may come as either
 _REPLACED = "_kvcache_replaced"
 
 
@@ -62,8 +61,7 @@ class _Method:
     def __init__(self, model: Any, name: str, handler: Callable[..., Any]) -> None:
         self._model, self._handler, self._original = model, handler, getattr(model, name)
         self._positional = list(inspect.signature(getattr(type(model), name)).parameters)[1:]
-        known = inspect.signature(type(model.base_model).forward).parameters
-        self._keyword = next(keyword for keyword in _CACHE_KEYWORDS if keyword in known)
+        self._keyword = models.cache_keyword(model)
         # `generate` reads the signature of `forward`. Its annotations stay behind, as they cannot be pickled.
         functools.update_wrapper(self, self._original, assigned=("__name__", "__doc__"), updated=())
         self.active = True
@@ -72,7 +70,7 @@ class _Method:
         if not self.active:
             return self._original(*args, **kwargs)
         given = dict(zip(self._positional, args, strict=False)) | kwargs
-        for keyword in _CACHE_KEYWORDS:
+        for keyword in models.CACHE_KEYWORDS:  # an attached cache may come as either
             if isinstance(given.get(keyword), AttachedCache):
                 return self._with_cache(given.pop(keyword), given)
         if not attention.is_running():

@@ -1,10 +1,11 @@
 """A model that is fed a text piece by piece."""
 
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from kvcache.hf import models
 
 
 class ModelReader:
@@ -12,8 +13,7 @@ class ModelReader:
 
     def __init__(self, model: Any, cache: Any = None, longest: int | None = None) -> None:
         self._model, self._cache, self._longest = model, cache, longest
-        renamed = "cache" in inspect.signature(type(model.base_model).forward).parameters
-        self._keyword = "cache" if renamed else "past_key_values"
+        self._keyword = models.cache_keyword(model)
 
     def __call__(self, ids: Tensor, keep: int) -> Tensor:
         """The logits of the last `keep` ids."""

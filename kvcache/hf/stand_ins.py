@@ -3,7 +3,6 @@
 Neither changes the time of a step.
 """
 
-import inspect
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -14,7 +13,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from kvcache.bench.case import Model
-from kvcache.hf import AttachedCache, attach, detach
+from kvcache.hf import AttachedCache, attach, detach, models
 
 
 class Prompt(NamedTuple):
@@ -52,8 +51,7 @@ def model(sizes: Model, dtype: torch.dtype, device: torch.device) -> Any:
 
 def generate(model: Any, prompt: Prompt, cache: Any, **options: Any) -> Tensor:
     """Greedy. With no cache, transformers makes its own."""
-    keyword = "cache" if "cache" in inspect.signature(model.model.forward).parameters else "past_key_values"
-    options |= {} if cache is None else {keyword: cache}
+    options |= {} if cache is None else {models.cache_keyword(model): cache}
     return model.generate(prompt.ids, attention_mask=prompt.mask, do_sample=False, **options)
 
 

@@ -73,7 +73,7 @@ class LayerStore:
         self.seen = 0  # tokens a row, padding included
         self.counts = [0] * batch  # real tokens. The list is replaced, never edited, so a mark can keep it.
         self.lengths = empty((batch,), torch.int64, self.device).zero_()  # the same, for kernels
-        self.ready_until = 0  # `seen` may reach this with no sealing
+        self._ready_until = 0  # `seen` may reach this with no sealing
         self._aside = self.device if vram.limit is None else "cpu"  # for copies, which a budget has no room for
         self._sealed = [0] * batch
         self._ring_start = [0] * batch  # as of the last cut, the oldest position still in the ring
@@ -129,7 +129,11 @@ class LayerStore:
     def settle(self) -> None:
         """Works out how long decoding can now go on by itself."""
         room = (self.spec.reach(sealed) - count for sealed, count in zip(self._sealed, self.counts, strict=True))
-        self.ready_until = self.seen + min(room) - self.spec.lead
+        self._ready_until = self.seen + min(room) - self.spec.lead
+
+    def ready(self, tokens: int) -> bool:
+        """Whether it can decode this many with no sealing."""
+        return self.seen + tokens <= self._ready_until
 
     @property
     def pages_ahead(self) -> int:
